@@ -1,0 +1,90 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+OPERAND: np.dtype[Any]
+JOB: np.dtype[Any]
+EXTENT: np.dtype[Any]
+CUT: np.dtype[Any]
+MASK: np.dtype[Any]
+SUMMARY: np.dtype[Any]
+RANGE: np.dtype[Any]
+BIN: np.dtype[Any]
+
+F64: int
+F32: int
+BF16: int
+F16: int
+E4M3: int
+E5M2: int
+BYTES: int
+
+SUM: int
+EQUAL: int
+PICK: int
+DELTAS: int
+ELECTED_SUM: int
+ELECTED_MEAN: int
+
+NO_FAULT: int
+NON_FINITE_INPUT: int
+OVERFLOW: int
+UNEQUAL: int
+FAULT_INPUT_SHIFT: int
+FAULT_ELEMENT_SHIFT: int
+MAX_INPUTS: int
+
+def isas() -> list[str]: ...
+
+class Pass:
+    def __init__(
+        self,
+        jobs: NDArray[Any],
+        inputs: NDArray[Any],
+        weights: NDArray[np.float64],
+        masks: NDArray[Any],
+        extents: NDArray[Any],
+        files: Sequence[tuple[int, bytes, bool]],
+        isa: str,
+        threads: int,
+        progress: Callable[[float], None] | None,
+        /,
+    ) -> None: ...
+    def mix(self, strict: bool) -> NDArray[np.uint64]: ...
+    def gram(self, inputs: int, relative: bool) -> NDArray[np.float64]: ...
+    def summarize(self) -> NDArray[Any]: ...
+    def weigh(self) -> NDArray[Any]: ...
+    def count(self, ranges: NDArray[Any], bins: NDArray[Any], above: NDArray[np.int64]) -> None: ...
+    def locate(self, cuts: NDArray[Any]) -> NDArray[Any]: ...
+
+class Spline:
+    def __init__(self, at: Sequence[float], order: int) -> None: ...
+    def weights(self, t: float) -> list[float]: ...
+    def covers(self, t: float) -> bool: ...
+    @property
+    def at(self) -> list[float]: ...
+    @property
+    def order(self) -> int: ...
+    @property
+    def knots(self) -> list[float]: ...
+    @property
+    def inverse(self) -> list[float]: ...
+
+class Mapping:
+    def __init__(self, descriptor: int, size: int) -> None: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+class Block:
+    def __init__(self, size: int, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @staticmethod
+    def pooled_bytes() -> int: ...
+    @staticmethod
+    def limit_pool(bytes: int) -> None: ...
+    @staticmethod
+    def empty_pool() -> None: ...

@@ -1,0 +1,92 @@
+// The arithmetic is written once, over a Lanes type that says how wide a value is and how it moves
+// to and from memory. Scalar is the one-lane case; cpu/vectors.h has the rest.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "core/table.h"
+
+// Each instruction set compiles these templates in a namespace of its own. Otherwise the linker
+// keeps one copy, perhaps the AVX one, and older processors die on it.
+#ifndef CKPT_TARGET
+#define CKPT_TARGET baseline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define CKPT_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define CKPT_UNROLL
+#else
+#define CKPT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace ckpt {
+inline namespace CKPT_TARGET {
+
+template <class To, class From>
+CKPT_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class Number>
+using WordOf = std::conditional_t<sizeof(Number) == 8, uint64_t, uint32_t>;
+
+template <class Number>
+constexpr WordOf<Number> kSignBit = WordOf<Number>{1} << (8 * sizeof(Number) - 1);
+
+// `Number` is the accumulator: float or double.
+template <class NumberType>
+struct Scalar {
+  using Number = NumberType;
+  using Real = Number;
+  using Bits = WordOf<Number>;
+  using F32 = float;
+  using U32 = uint32_t;
+  static constexpr int kWidth = 1;
+  static constexpr bool kNativeHalf = false;
+
+  template <class To, class From>
+  static CKPT_INLINE To convert(From from) {
+    return static_cast<To>(from);
+  }
+
+  static CKPT_INLINE Real fma(Real a, Real b, Real c) {
+    if constexpr (sizeof(Real) == 8) {
+      return __builtin_fma(a, b, c);
+    } else {
+      return __builtin_fmaf(a, b, c);
+    }
+  }
+
+  static CKPT_INLINE U32 lane_numbers() { return 0; }
+  static CKPT_INLINE bool any_sign(Bits bits) { return bits & kSignBit<Number>; }
+
+  // Reads N * kWidth values of type Stored, from any address.
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void read(const char* from, V (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      Stored stored;
+      memcpy(&stored, from + n * sizeof stored, sizeof stored);
+      values[n] = static_cast<V>(stored);
+    }
+  }
+
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void write(char* to, const V (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      const Stored stored = static_cast<Stored>(values[n]);
+      memcpy(to + n * sizeof stored, &stored, sizeof stored);
+    }
+  }
+
+  static CKPT_INLINE void prefetch(const char*, int) {}
+};
+
+}  // namespace CKPT_TARGET
+}  // namespace ckpt

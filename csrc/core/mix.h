@@ -1,0 +1,79 @@
+// A job with its stores resolved to addresses: what the kernels work on.
+#pragma once
+
+#include "core/table.h"
+
+namespace ckpt {
+
+// Where element 0 of a tensor would lie. Only the job's own elements need be there.
+struct Tensor {
+  const char* data;
+  int32_t dtype;
+};
+
+struct Mix {
+  const Tensor* inputs;
+  const double* weights;
+  const Mask* masks;
+  int size;
+  int32_t op;
+  char* out;
+  int32_t out_dtype;
+
+  // The rest follows from the above; see `classify`.
+  int lead;     // the input to start from or to copy; `size` if the sum is empty
+  bool affine;  // the weights sum to one
+  bool wide;    // the accumulator is fp64
+  bool copies;  // the result is the bytes of input `lead`
+};
+
+// The caller goes on to set `inputs` and `out`, and to classify.
+CKPT_INLINE Mix mix_of(const Table& table, const Job& job) {
+  Mix mix{};
+  mix.weights = table.weights + job.first_weight;
+  mix.masks = table.masks ? table.masks + job.first_input : nullptr;
+  mix.size = job.inputs;
+  mix.op = job.op;
+  mix.out_dtype = job.out.dtype;
+  return mix;
+}
+
+// The input with the largest non-zero weight, the later on a tie; the last if all are zero.
+CKPT_INLINE int heaviest(const double* weights, int size) {
+  int best = size - 1;
+  for (int k = size - 2; k >= 0; --k) {
+    if (weights[k] != 0 && (weights[best] == 0 || weights[k] > weights[best])) best = k;
+  }
+  return best;
+}
+
+// Calls visit(k) for each input that a job reads.
+template <class Visit>
+CKPT_INLINE void for_each_read(int32_t op, const double* weights, int size, Visit visit) {
+  const int copied = is_exact(op) ? heaviest(weights, size) : -1;
+  for (int k = 0; k < size; ++k) {
+    if (k == copied || (op != kPick && weights[k] != 0)) visit(k);
+  }
+}
+
+CKPT_INLINE void classify(Mix& mix) {
+  int active = 0;
+  double total = 0;
+  mix.lead = mix.size;
+  mix.wide = mix.out_dtype == kF64;
+  for (int k = 0; k < mix.size; ++k) {
+    if (mix.weights[k] == 0) continue;
+    if (active++ == 0) mix.lead = k;
+    total += mix.weights[k];
+    mix.wide |= mix.inputs[k].dtype == kF64;
+  }
+  mix.affine = total - 1 <= 1e-12 && 1 - total <= 1e-12;
+  if (is_exact(mix.op)) {
+    mix.lead = heaviest(mix.weights, mix.size);
+    mix.copies = true;
+  } else {
+    mix.copies = active == 1 && mix.affine && mix.inputs[mix.lead].dtype == mix.out_dtype;
+  }
+}
+
+}  // namespace ckpt

@@ -1,0 +1,238 @@
+// The `ckpt_fast._cpu` module. It takes addresses and never includes torch, so one build serves
+// every torch release.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "cpu/memory.h"
+#include "cpu/run.h"
+#include "cpu/spline.h"
+#include "cpu/survey.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace ckpt {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+// Everything that one pass over a job table needs, checked and ready to use without the GIL.
+class Pass {
+ public:
+  Pass(Array<Job> jobs, Array<Operand> inputs, Array<double> weights, Array<Mask> masks,
+       Array<Extent> extents, const std::vector<std::tuple<int32_t, std::string, bool>>& files,
+       const std::string& isa, int threads, std::optional<py::function> progress)
+      : table{jobs.data(), jobs.size(), inputs.data(), weights.data(),
+              masks.size() == inputs.size() ? masks.data() : nullptr},
+        stores(extents.data(), extents.size(), specs(files)),
+        kernels(kernels_for(isa)),
+        owners_(py::make_tuple(jobs, inputs, weights, masks, extents)),
+        progress_(std::move(progress)) {
+    for (const Job* job = table.jobs; job < table.jobs + table.size; ++job) {
+      const bool fits = job->inputs >= 1 && job->inputs <= kMaxInputs && job->start >= 0 &&
+                        job->count >= 0 && job->first_input >= 0 && job->first_weight >= 0 &&
+                        job->first_input <= inputs.size() - job->inputs &&
+                        job->first_weight <= weights.size() - job->inputs;
+      if (!fits) throw std::out_of_range("a job reaches outside its table");
+    }
+    crew.threads = threads;
+    crew.poll = [this](double done) {
+      const py::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (progress_) (*progress_)(done);
+    };
+  }
+
+  // Runs one of Survey's passes, which read `inputs` inputs in every job.
+  template <class Method, class... Arguments>
+  void survey(int inputs, Method method, const Arguments&... arguments) {
+    for (const Job* job = table.jobs; job < table.jobs + table.size; ++job) {
+      const double* weights = table.weights + job->first_weight;
+      if (job->op != kSum || job->inputs != inputs || job->count == 0 ||
+          std::count(weights, weights + inputs, 0.0) > 0) {
+        throw std::invalid_argument("a job does not suit this survey");
+      }
+    }
+    const py::gil_scoped_release released;
+    (Survey{table, stores, kernels, crew}.*method)(arguments...);
+  }
+
+  const Table table;
+  Stores stores;
+  const Kernels& kernels;
+  Crew crew;
+
+ private:
+  template <class Files>
+  static std::vector<FileSpec> specs(const Files& files) {
+    std::vector<FileSpec> result;
+    for (const auto& [store, path, writable] : files) result.push_back({store, path, writable});
+    return result;
+  }
+
+  py::object owners_;
+  std::optional<py::function> progress_;
+};
+
+Array<Fault> mix(Pass& pass, bool strict) {
+  Array<Fault> faults(pass.table.size);
+  Fault* first = faults.mutable_data();
+  {
+    const py::gil_scoped_release released;
+    run(pass.table, pass.stores, pass.kernels, pass.crew, strict, first);
+  }
+  return faults;
+}
+
+Array<double> gram(Pass& pass, int inputs, bool relative) {
+  Array<double> results({py::ssize_t(pass.table.size), py::ssize_t(inputs), py::ssize_t(inputs)});
+  pass.survey(inputs, &Survey::gram, relative, results.mutable_data());
+  return results;
+}
+
+Array<Summary> summarize(Pass& pass) {
+  Array<Summary> results(pass.table.size);
+  pass.survey(1, &Survey::summarize, results.mutable_data());
+  return results;
+}
+
+Array<Masses> weigh(Pass& pass) {
+  if (!pass.table.masks) throw std::invalid_argument("weighing needs masks");
+  Array<Masses> results(pass.table.size);
+  pass.survey(2, &Survey::weigh, results.mutable_data());
+  return results;
+}
+
+void count(Pass& pass, Array<Range> ranges, Array<Bin> bins, Array<int64_t> above) {
+  if (ranges.size() != pass.table.size || bins.shape(0) != above.size()) {
+    throw std::invalid_argument("the ranges or histograms do not match the jobs");
+  }
+  const Histograms histograms{bins.mutable_data(), above.mutable_data(), above.size(),
+                              bins.shape(1)};
+  pass.survey(2, &Survey::count, ranges.data(), histograms);
+}
+
+Array<Cut> locate(Pass& pass, Array<Cut> wanted) {
+  if (wanted.size() != pass.table.size) throw std::invalid_argument("each job needs a cut");
+  Array<Cut> cuts(wanted.size(), wanted.data());
+  pass.survey(2, &Survey::locate, cuts.mutable_data());
+  return cuts;
+}
+
+void translate(std::exception_ptr error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const FileError& failure) {
+    errno = failure.code;
+    if (failure.code != 0) {
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, failure.what());
+    } else {
+      PyErr_SetObject(PyExc_EOFError, py::bytes(failure.what()).ptr());
+    }
+  } catch (const std::system_error& failure) {
+    errno = failure.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+void bind_table(py::module_& module) {
+  PYBIND11_NUMPY_DTYPE(Operand, offset, store, dtype);
+  PYBIND11_NUMPY_DTYPE(Job, out, start, count, first_input, first_weight, inputs, op, group);
+  PYBIND11_NUMPY_DTYPE(Extent, address, size);
+  PYBIND11_NUMPY_DTYPE(Cut, magnitude, index);
+  PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale);
+  PYBIND11_NUMPY_DTYPE(Summary, min, max, sum, squares, nans, finite);
+  PYBIND11_NUMPY_DTYPE(Masses, whole, kept);
+  PYBIND11_NUMPY_DTYPE(Range, slot, low, high, shift);
+  PYBIND11_NUMPY_DTYPE(Bin, count, bits);
+  module.attr("CUT") = py::dtype::of<Cut>();
+  module.attr("MASK") = py::dtype::of<Mask>();
+  module.attr("SUMMARY") = py::dtype::of<Summary>();
+  module.attr("RANGE") = py::dtype::of<Range>();
+  module.attr("BIN") = py::dtype::of<Bin>();
+  module.attr("OPERAND") = py::dtype::of<Operand>();
+  module.attr("JOB") = py::dtype::of<Job>();
+  module.attr("EXTENT") = py::dtype::of<Extent>();
+  const std::pair<const char*, int> constants[] = {
+      {"F64", kF64},
+      {"F32", kF32},
+      {"BF16", kBF16},
+      {"F16", kF16},
+      {"E4M3", kE4M3},
+      {"E5M2", kE5M2},
+      {"BYTES", kBytes},
+      {"SUM", kSum},
+      {"EQUAL", kEqual},
+      {"PICK", kPick},
+      {"DELTAS", kDeltas},
+      {"ELECTED_SUM", kElectedSum},
+      {"ELECTED_MEAN", kElectedMean},
+      {"NON_FINITE_INPUT", kNonFiniteInput},
+      {"OVERFLOW", kOverflow},
+      {"UNEQUAL", kUnequal},
+      {"FAULT_INPUT_SHIFT", kFaultInputShift},
+      {"FAULT_ELEMENT_SHIFT", kFaultElementShift},
+      {"MAX_INPUTS", kMaxInputs},
+  };
+  for (const auto& [name, value] : constants) module.attr(name) = value;
+  module.attr("NO_FAULT") = kNoFault;
+}
+
+void bind_passes(py::module_& module) {
+  module.def("isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.emplace_back(isa.name);
+    return names;
+  });
+  py::class_<Pass>(module, "Pass")
+      .def(py::init<Array<Job>, Array<Operand>, Array<double>, Array<Mask>, Array<Extent>,
+                    const std::vector<std::tuple<int32_t, std::string, bool>>&, const std::string&,
+                    int, std::optional<py::function>>())
+      .def("mix", &mix, "strict"_a)
+      .def("gram", &gram, "inputs"_a, "relative"_a)
+      .def("summarize", &summarize)
+      .def("weigh", &weigh)
+      .def("count", &count, "ranges"_a, "bins"_a.noconvert(), "above"_a.noconvert())
+      .def("locate", &locate, "cuts"_a);
+}
+
+void bind_spline(py::module_& module) {
+  py::class_<FittedSpline>(module, "Spline")
+      .def(py::init<std::vector<double>, int>(), "at"_a, "order"_a)
+      .def("weights", &FittedSpline::weights, "t"_a)
+      .def("covers", &FittedSpline::covers, "t"_a)
+      .def_readonly("at", &FittedSpline::at)
+      .def_readonly("order", &FittedSpline::order)
+      .def_readonly("knots", &FittedSpline::knots)
+      .def_readonly("inverse", &FittedSpline::inverse);
+}
+
+void bind_memory(py::module_& module) {
+  py::class_<Mapping>(module, "Mapping")
+      .def(py::init<int, int64_t>(), "descriptor"_a, "size"_a)
+      .def_readonly("size", &Mapping::size)
+      .def_property_readonly("address", [](const Mapping& self) { return uintptr_t(self.data); });
+  py::class_<Block>(module, "Block", py::buffer_protocol())
+      .def(py::init<int64_t>())
+      .def_buffer([](Block& self) {
+        return py::buffer_info(static_cast<uint8_t*>(self.data), py::ssize_t(self.size));
+      })
+      .def_static("pooled_bytes", &Block::pooled_bytes)
+      .def_static("limit_pool", &Block::limit_pool, "bytes"_a)
+      .def_static("empty_pool", &Block::empty_pool);
+}
+
+}  // namespace
+}  // namespace ckpt
+
+PYBIND11_MODULE(_cpu, module) {
+  py::register_local_exception_translator(ckpt::translate);
+  ckpt::bind_table(module);
+  ckpt::bind_passes(module);
+  ckpt::bind_spline(module);
+  ckpt::bind_memory(module);
+}

@@ -1,0 +1,69 @@
+// One build of the kernels per instruction set, chosen at run time.
+#pragma once
+
+// Included here, ahead of any target pragma, so that the standard library stays baseline code.
+#include <cstring>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "core/mix.h"
+
+// Compiles the functions up to CKPT_END_TARGET for the named processor features.
+#define CKPT_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define CKPT_BEGIN_TARGET(features) \
+  CKPT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define CKPT_END_TARGET CKPT_PRAGMA(clang attribute pop)
+#else
+#define CKPT_BEGIN_TARGET(features) CKPT_PRAGMA(GCC push_options) CKPT_PRAGMA(GCC target(features))
+#define CKPT_END_TARGET CKPT_PRAGMA(GCC pop_options)
+#endif
+
+namespace ckpt {
+
+constexpr int kSumLanes = 32;
+constexpr int kGramTile = 256;
+
+// All but `nans` are over the finite elements.
+struct Summary {
+  double min, max, sum, squares;
+  int64_t nans, finite;
+};
+
+struct Masses {
+  double whole, kept;
+};
+
+struct Bin {
+  int64_t count;
+  int64_t bits;  // the OR of the offsets counted, which shows when they are all one value
+};
+
+struct Kernels {
+  // Computes elements [begin, end) and returns the first fault among them.
+  Fault (*mix)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
+
+  // See survey.h.
+  void (*gram)(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,
+               double* result);
+  Summary (*summarize)(const Mix& mix, int64_t begin, int64_t end);
+  void (*magnitudes)(const Mix& mix, int64_t begin, int64_t end, uint32_t* out);
+  int64_t (*count)(const uint32_t* magnitudes, int size, uint32_t low, uint32_t high, int shift,
+                   Bin* bins);
+  void (*add_masses)(uint32_t* magnitudes, int size, const Mask& mask, int64_t index,
+                     Masses& masses);
+};
+
+struct Isa {
+  const char* name;
+  const Kernels* kernels;
+};
+
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+
+// The instruction sets that this processor runs, fastest first.
+const std::vector<Isa>& supported_isas();
+const Kernels& kernels_for(const std::string& isa);
+
+}  // namespace ckpt

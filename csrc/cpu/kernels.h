@@ -1,0 +1,73 @@
+// The CPU loops around core/ops.h. Each isa_*.cpp compiles them with its own lanes.
+#pragma once
+
+#include "core/ops.h"
+#include "cpu/isa.h"
+#include "cpu/measures.h"
+#include "cpu/vectors.h"
+
+namespace ckpt {
+inline namespace CKPT_TARGET {
+
+// Out of line, so that the rare path takes no registers from the block loops.
+template <class Number, bool Sparse>
+__attribute__((noinline)) Fault mix_elements(const Mix& mix, int64_t begin, int64_t end) {
+  Fault fault = kNoFault;
+  for (int64_t i = begin; i < end; ++i) fault = earlier(fault, mix_element<Number, Sparse>(mix, i));
+  return fault;
+}
+
+template <class L, bool Sparse, int N>
+Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
+  // Stores through char* may alias anything but a local whose address stays here.
+  const Mix mix = shared;
+  const auto finer = [&shared](int64_t from, int64_t to) {
+    if constexpr (N > 1) {
+      return mix_blocks<L, Sparse, 1>(shared, from, to);
+    } else {
+      return mix_elements<typename L::Number, Sparse>(shared, from, to);
+    }
+  };
+  constexpr int kBlock = N * L::kWidth;
+  Fault fault = kNoFault;
+  int64_t i = begin;
+  for (; i + kBlock <= end; i += kBlock) {
+    if (__builtin_expect(!mix_block<L, Sparse, N>(mix, i), 0))
+      fault = earlier(fault, finer(i, i + kBlock));
+  }
+  return i < end ? earlier(fault, finer(i, end)) : fault;
+}
+
+template <class Floats, class Doubles, class StreamingFloats = Floats>
+struct KernelSet {
+  // This many vectors share each choice of dtype; more would not fit 16 registers.
+  static constexpr int kUnroll = 4;
+
+  static Fault mix(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache) {
+    if (mix.copies) return copy(mix, begin, end);
+    if (is_sparse(mix.op)) {
+      return mix.wide ? mix_blocks<Doubles, true, 1>(mix, begin, end)
+                      : mix_blocks<Floats, true, kUnroll / 2>(mix, begin, end);
+    }
+    if (mix.wide) return mix_blocks<Doubles, false, kUnroll>(mix, begin, end);
+    const bool aligned = (uintptr_t(mix.out) + begin * item_size(mix.out_dtype)) % 64 == 0;
+    if (!bypass_cache || !aligned) return mix_blocks<Floats, false, kUnroll>(mix, begin, end);
+    const Fault fault = mix_blocks<StreamingFloats, false, kUnroll>(mix, begin, end);
+    StreamingFloats::fence();
+    return fault;
+  }
+
+  static Fault copy(const Mix& mix, int64_t begin, int64_t end) {
+    const Fault fault = mix.op == kEqual ? first_unequal(mix, begin, end) : kNoFault;
+    const int size = item_size(mix.out_dtype);
+    memmove(mix.out + begin * size, mix.inputs[mix.lead].data + begin * size, (end - begin) * size);
+    return fault;
+  }
+
+  using M = Measures<Floats, Doubles>;
+  static constexpr Kernels kKernels = {&mix,           &M::gram,  &M::summarize,
+                                       &M::magnitudes, &M::count, &M::add_masses};
+};
+
+}  // namespace CKPT_TARGET
+}  // namespace ckpt

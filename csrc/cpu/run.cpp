@@ -1,0 +1,99 @@
+#include "cpu/run.h"
+
+namespace ckpt {
+namespace {
+
+constexpr int64_t kLastLevelCache = 64 << 20;  // or near enough
+constexpr int kMaxExtraWriters = 8;
+
+class Worker {
+ public:
+  Worker(const Table& table, Stores& stores, const Kernels& kernels, bool outgrows_cache)
+      : table_(table),
+        stores_(stores),
+        kernels_(kernels),
+        outgrows_cache_(outgrows_cache),
+        reader_(table, stores) {}
+
+  // Calls report(job, fault) for each fault, and gives up the chunk if that returns false.
+  template <class Report>
+  bool run(const Chunk& chunk, Report report) {
+    place_outputs(chunk);
+    for (int64_t begin = chunk.begin; begin < chunk.end; begin += chunk.step) {
+      const int64_t end = std::min(chunk.end, begin + chunk.step);
+      reader_.next_chunk();
+      for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
+        Mix mix = reader_.gather(table_.jobs[j], begin, end);
+        mix.out = outputs_[j - chunk.first_job];
+        const bool bypass_cache =
+            outgrows_cache_ && !is_buffered(table_.jobs[j]) && end - begin >= kPage;
+        const Fault fault = kernels_.mix(mix, begin, end, bypass_cache);
+        if (fault != kNoFault && !report(j, fault)) return false;
+      }
+    }
+    for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
+      const Operand& out = table_.jobs[j].out;
+      if (!stores_.is_file(out)) continue;
+      const int64_t size = item_size(out.dtype), skipped = chunk.begin * size;
+      stores_.write(out.store, out.offset + skipped, outputs_[j - chunk.first_job] + skipped,
+                    (chunk.end - chunk.begin) * size);
+    }
+    return true;
+  }
+
+ private:
+  bool is_buffered(const Job& job) const { return job.out.store < 0 || stores_.is_file(job.out); }
+
+  // A buffer lies within its page as its bytes will in the file, as direct writes require.
+  void place_outputs(const Chunk& chunk) {
+    const Job *first = table_.jobs + chunk.first_job, *last = table_.jobs + chunk.last_job;
+    const auto room = [&](const Job& job) {
+      return ((chunk.end - chunk.begin) * item_size(job.out.dtype) / kPage + 2) * kPage;
+    };
+    int64_t total = 0;
+    for (const Job* job = first; job < last; ++job) total += is_buffered(*job) ? room(*job) : 0;
+    char* next = buffer_.reserve(total);
+    outputs_.clear();
+    for (const Job* job = first; job < last; ++job) {
+      if (!is_buffered(*job)) {
+        outputs_.push_back(stores_.address(job->out));
+        continue;
+      }
+      const int64_t skipped = chunk.begin * item_size(job->out.dtype);
+      outputs_.push_back(rebased(next + ((job->out.offset + skipped) & (kPage - 1)), skipped));
+      next += room(*job);
+    }
+  }
+
+  const Table& table_;
+  Stores& stores_;
+  const Kernels& kernels_;
+  const bool outgrows_cache_;
+  Reader reader_;
+  Scratch buffer_;
+  std::vector<char*> outputs_;
+};
+
+}  // namespace
+
+void run(const Table& table, Stores& stores, const Kernels& kernels, Crew crew, bool strict,
+         Fault* faults) {
+  std::fill_n(faults, table.size, kNoFault);
+  std::mutex faults_lock;
+  const auto report = [&](int64_t job, Fault fault) {
+    const std::lock_guard<std::mutex> hold(faults_lock);
+    faults[job] = earlier(faults[job], fault);
+    return !strict && table.jobs[job].op != kEqual;
+  };
+  const Schedule schedule(table, stores);
+  // A thread that waits for the disk leaves its core to another.
+  if (schedule.writes_files()) crew.threads += std::min(crew.threads, kMaxExtraWriters);
+  parallel_for(crew, schedule, [&] {
+    Worker worker(table, stores, kernels, schedule.bytes() > kLastLevelCache);
+    return [&, worker = std::move(worker)](const Chunk& chunk) mutable {
+      return worker.run(chunk, report);
+    };
+  });
+}
+
+}  // namespace ckpt

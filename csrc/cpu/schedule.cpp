@@ -1,0 +1,101 @@
+#include "cpu/schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ckpt {
+namespace {
+
+constexpr int64_t kChunkBytes = 512 << 10;
+constexpr int64_t kMinChunk = 2048;
+// Disks want larger pieces than caches do.
+constexpr int64_t kWriteBytes = 1 << 20, kWriteBufferBytes = 8 << 20;
+
+void check(const Job& job, const Table& table, const Stores& stores) {
+  if (job.out.store >= 0) stores.check(job.out, job.start, job.count);
+  if (is_sparse(job.op) && (!table.masks || table.weights[job.first_weight] != 1)) {
+    throw std::invalid_argument("a sparse job needs masks, and a base of weight one");
+  }
+  for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
+    const Operand& input = table.inputs[job.first_input + k];
+    stores.check(input, job.start, job.count);
+    if (is_exact(job.op) != (input.dtype == kBytes) ||
+        is_exact(job.op) != (job.out.dtype == kBytes)) {
+      throw std::invalid_argument("a job's dtypes do not suit its operation");
+    }
+  });
+}
+
+// The bytes that one element of a group brings into the cache: each input once, and one output.
+int64_t bytes_per_element(const Table& table, int64_t first_job, int64_t last_job,
+                          std::vector<Operand>& inputs) {
+  inputs.clear();
+  for (const Job* job = table.jobs + first_job; job < table.jobs + last_job; ++job) {
+    for (int k = 0; k < job->inputs; ++k) {
+      if (table.weights[job->first_weight + k] == 0) continue;
+      inputs.push_back(table.inputs[job->first_input + k]);
+    }
+  }
+  const auto place = [](const Operand& operand) {
+    return std::pair(operand.store, operand.offset);
+  };
+  if (last_job - first_job > 1) {
+    std::sort(inputs.begin(), inputs.end(), [&](auto& a, auto& b) { return place(a) < place(b); });
+  }
+  int64_t bytes = item_size(table.jobs[first_job].out.dtype);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (i == 0 || place(inputs[i]) != place(inputs[i - 1])) bytes += item_size(inputs[i].dtype);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Schedule::Schedule(const Table& table, const Stores& stores, bool whole_jobs) {
+  std::vector<Operand> inputs;
+  for (int64_t first = 0, last; first < table.size; first = last) {
+    const Job& head = table.jobs[first];
+    for (last = first; last < table.size; ++last) {
+      const Job& job = table.jobs[last];
+      if (job.group != head.group || job.start != head.start || job.count != head.count) break;
+      check(job, table, stores);
+    }
+    if (head.count == 0) continue;
+    const int64_t width = bytes_per_element(table, first, last, inputs);
+    int64_t step = kMinChunk;
+    while (2 * step * width <= kChunkBytes * 3 / 2) step *= 2;
+    if (whole_jobs) step = head.count;
+    int64_t length = step;
+    if (stores.is_file(head.out)) {
+      writes_files_ = true;
+      const int64_t bytes = std::min(kWriteBytes, kWriteBufferBytes / (last - first));
+      while (2 * length * item_size(head.out.dtype) <= bytes) length *= 2;
+    }
+    const int64_t cost = width * (last - first);
+    const Chunk whole{first, last, head.start, head.start + head.count, step};
+    groups_.push_back({whole, length, chunks_, bytes_, cost});
+    chunks_ += (head.count + length - 1) / length;
+    bytes_ += head.count * cost;
+  }
+}
+
+const Schedule::Group& Schedule::group_of(int64_t chunk) const {
+  const auto before = [](int64_t index, const Group& group) { return index < group.first_chunk; };
+  return std::upper_bound(groups_.begin(), groups_.end(), chunk, before)[-1];
+}
+
+Chunk Schedule::operator[](int64_t index) const {
+  const Group& group = group_of(index);
+  Chunk chunk = group.whole;
+  chunk.begin += (index - group.first_chunk) * group.length;
+  chunk.end = std::min(chunk.end, chunk.begin + group.length);
+  return chunk;
+}
+
+double Schedule::progress(int64_t chunk) const {
+  const Group& group = group_of(chunk);
+  const int64_t within = (chunk - group.first_chunk) * group.length * group.bytes_per_element;
+  return double(group.bytes_before + within) / double(bytes_);
+}
+
+}  // namespace ckpt

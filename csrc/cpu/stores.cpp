@@ -1,0 +1,169 @@
+#include "cpu/stores.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#endif
+
+#include <cerrno>
+
+namespace ckpt {
+
+// Files past this many are opened for each access, so that any number fits any descriptor limit.
+constexpr int kMaxKeptOpen = 32;
+constexpr int64_t kWriteBehindBytes = 8 << 20;
+
+constexpr int64_t kDirectFrom = 256 << 10;
+
+class Stores::Descriptor {
+ public:
+  Descriptor(Stores& stores, const File& file, std::atomic<int>& kept, int flags) : value(kept) {
+    if (value >= 0) return;
+    value = open(file.spec.path.c_str(), flags | O_CLOEXEC);
+    if (value < 0) throw FileError(file.spec.path, errno);
+    is_new = true;
+    int none = -1;
+    owned_ = stores.kept_open_ >= kMaxKeptOpen || !kept.compare_exchange_strong(none, value);
+    if (!owned_) ++stores.kept_open_;
+  }
+  ~Descriptor() {
+    if (owned_) close(value);
+  }
+  int value;
+  bool is_new = false;
+
+ private:
+  bool owned_ = false;
+};
+
+Stores::Stores(const Extent* extents, int64_t count, const std::vector<FileSpec>& files)
+    : extents_(extents), count_(count), files_(files.empty() ? 0 : count) {
+  for (const FileSpec& spec : files) {
+    files_.at(spec.store) = std::make_unique<File>();
+    files_[spec.store]->spec = spec;
+  }
+}
+
+Stores::~Stores() {
+  for (const auto& file : files_) {
+    if (file && file->descriptor >= 0) close(file->descriptor);
+    if (file && file->direct_descriptor >= 0) close(file->direct_descriptor);
+  }
+}
+
+void Stores::check(const Operand& operand, int64_t start, int64_t count) const {
+  const bool known =
+      operand.store >= 0 && operand.store < count_ && operand.dtype >= 0 && operand.dtype <= kBytes;
+  const __int128 size = item_size(operand.dtype);
+  const __int128 first = operand.offset + start * size;
+  if (!known || first < 0 || first + count * size > extents_[operand.store].size) {
+    throw std::out_of_range("a job reaches outside its store");
+  }
+}
+
+// Repeats pread or pwrite until all the bytes have moved.
+template <class Call, class Byte>
+static void transfer(Call call, int descriptor, const std::string& path, Byte* data, int64_t size,
+                     int64_t offset) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t moved = call(descriptor, data + done, size - done, offset + done);
+    if (moved > 0) {
+      done += moved;
+    } else if (moved == 0 || errno != EINTR) {
+      throw FileError(path, moved == 0 ? 0 : errno);
+    }
+  }
+}
+
+void Stores::read(int32_t store, int64_t offset, char* to, int64_t size) {
+  File& file = *files_[store];
+  const Descriptor descriptor(*this, file, file.descriptor, O_RDONLY);
+  transfer(pread, descriptor.value, file.spec.path, to, size, offset);
+}
+
+void Stores::write(int32_t store, int64_t offset, const char* from, int64_t size) {
+  if (!files_[store]->spec.writable) throw std::invalid_argument("a job writes to an input file");
+  const int64_t head = -offset & (kPage - 1), pages = (size - head) / kPage * kPage;
+  if (pages >= kDirectFrom && write_direct(store, offset + head, from + head, pages)) {
+    write_cached(store, offset, from, head);
+    write_cached(store, offset + head + pages, from + head + pages, size - head - pages);
+  } else {
+    write_cached(store, offset, from, size);
+  }
+}
+
+// An output must reach the disk before it is published. Going through the page cache adds a copy,
+// makes threads queue for the file's lock, and pushes the inputs out of memory.
+bool Stores::write_direct([[maybe_unused]] int32_t store, [[maybe_unused]] int64_t offset,
+                          [[maybe_unused]] const char* from, [[maybe_unused]] int64_t size) {
+#ifdef __linux__
+  File& file = *files_[store];
+  if (file.refuses_direct) return false;
+  try {
+    const Descriptor descriptor(*this, file, file.direct_descriptor, O_WRONLY | O_DIRECT);
+    if (descriptor.is_new) {
+      // Network file systems need the cache to keep several writes in flight. Local ones take
+      // direct writes in parallel only where the blocks are already allocated.
+      struct statfs system;
+      const bool local = fstatfs(descriptor.value, &system) == 0 &&
+                         (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC ||
+                          system.f_type == OVERLAYFS_SUPER_MAGIC);
+      if (!local || fallocate(descriptor.value, 0, 0, extents_[store].size) != 0) {
+        throw FileError(file.spec.path, EINVAL);
+      }
+    }
+    transfer(pwrite, descriptor.value, file.spec.path, from, size, offset);
+    return true;
+  } catch (const FileError& error) {
+    if (error.code != EINVAL) throw;
+    file.refuses_direct = true;
+  }
+#endif
+  return false;
+}
+
+void Stores::write_cached(int32_t store, int64_t offset, const char* from, int64_t size) {
+  if (size == 0) return;
+  File& file = *files_[store];
+  const Descriptor descriptor(*this, file, file.descriptor, O_WRONLY);
+  transfer(pwrite, descriptor.value, file.spec.path, from, size, offset);
+#ifdef __linux__
+  // Start the disk now, so that the final fsync has little left to wait for.
+  const int64_t before = file.written.fetch_add(size);
+  if (before / kWriteBehindBytes != (before + size) / kWriteBehindBytes) {
+    sync_file_range(descriptor.value, 0, offset, SYNC_FILE_RANGE_WRITE);
+  }
+#endif
+}
+
+char* Scratch::reserve(int64_t size) {
+  if (capacity_ < size) bytes_.reset(new char[(capacity_ = size) + kPage]);
+  return bytes_.get() + (-reinterpret_cast<uintptr_t>(bytes_.get()) & (kPage - 1));
+}
+
+Mix Reader::gather(const Job& job, int64_t begin, int64_t end) {
+  Mix mix = mix_of(table_, job);
+  inputs_.resize(job.inputs);
+  for_each_read(job.op, mix.weights, job.inputs,
+                [&](int k) { inputs_[k] = fetch(table_.inputs[job.first_input + k], begin, end); });
+  mix.inputs = inputs_.data();
+  classify(mix);
+  return mix;
+}
+
+Tensor Reader::fetch(const Operand& operand, int64_t begin, int64_t end) {
+  if (!stores_.is_file(operand)) return {stores_.address(operand), operand.dtype};
+  const int64_t skipped = begin * item_size(operand.dtype);
+  const int64_t size = (end - begin) * item_size(operand.dtype);
+  char*& data = fetched_[{operand.store, operand.offset + skipped, size}];
+  if (!data) {
+    if (buffers_.size() < fetched_.size()) buffers_.emplace_back();
+    data = buffers_[fetched_.size() - 1].reserve(size);
+    stores_.read(operand.store, operand.offset + skipped, data, size);
+  }
+  return {rebased(data, skipped), operand.dtype};
+}
+
+}  // namespace ckpt

@@ -1,0 +1,130 @@
+// Lanes over GCC and Clang vector types. An instruction set overrides what they compile badly.
+#pragma once
+
+#include "core/lanes.h"
+
+namespace ckpt {
+inline namespace CKPT_TARGET {
+
+template <class T, int Width>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Width)));
+};
+
+// `Shim` is the class that derives from this one.
+template <class Shim, class NumberType, int Width>
+struct Vectors {
+  template <class T>
+  using Of = typename VectorOf<T, Width>::type;
+  using Number = NumberType;
+  using Real = Of<Number>;
+  using Bits = Of<WordOf<Number>>;
+  using F32 = Of<float>;
+  using U32 = Of<uint32_t>;
+  static constexpr int kWidth = Width;
+  static constexpr bool kNativeHalf = false;
+
+  template <class To, class From>
+  static CKPT_INLINE To convert(From from) {
+    return __builtin_convertvector(from, To);
+  }
+
+  static CKPT_INLINE Real fma(Real a, Real b, Real c) {
+    for (int lane = 0; lane < Width; ++lane) {
+      c[lane] = Scalar<Number>::fma(a[lane], b[lane], c[lane]);
+    }
+    return c;
+  }
+
+  static CKPT_INLINE U32 lane_numbers() {
+    U32 numbers{};
+    for (int lane = 0; lane < Width; ++lane) numbers[lane] = lane;
+    return numbers;
+  }
+
+  // Each lane's top bit, lane 0 lowest.
+  static CKPT_INLINE uint32_t signs(Bits bits) {
+    uint32_t all = 0;
+    for (int lane = 0; lane < Width; ++lane) all |= bool(bits[lane] & kSignBit<Number>) << lane;
+    return all;
+  }
+
+  static CKPT_INLINE bool any_sign(Bits bits) { return Shim::signs(bits) != 0; }
+
+  // Between 8- or 16-bit lanes and 32-bit ones that hold the same numbers.
+  template <class Narrow>
+  static CKPT_INLINE U32 extend(Narrow narrow) {
+    return convert<U32>(narrow);
+  }
+  static CKPT_INLINE Of<uint16_t> pack16(U32 wide) { return convert<Of<uint16_t>>(wide); }
+  static CKPT_INLINE Of<uint8_t> pack8(U32 wide) { return convert<Of<uint8_t>>(wide); }
+
+  template <class V>
+  static CKPT_INLINE void put(char* to, V stored) {
+    memcpy(to, &stored, sizeof stored);
+  }
+
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void read(const char* from, V (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      Of<Stored> stored;
+      memcpy(&stored, from + n * sizeof stored, sizeof stored);
+      if constexpr (sizeof(Stored) < 4) {
+        values[n] = Shim::extend(stored);
+      } else {
+        values[n] = __builtin_convertvector(stored, V);
+      }
+    }
+  }
+
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void write(char* to, const V (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      Of<Stored> stored;
+      if constexpr (sizeof(Stored) == 1) {
+        stored = Shim::pack8(values[n]);
+      } else if constexpr (sizeof(Stored) == 2) {
+        stored = Shim::pack16(values[n]);
+      } else {
+        stored = __builtin_convertvector(values[n], Of<Stored>);
+      }
+      Shim::put(to + n * sizeof stored, stored);
+    }
+  }
+
+  // For a shim that sets kNativeHalf and has from_half and to_half.
+  template <int N>
+  static CKPT_INLINE void read_half(const char* from, Real (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      Of<uint16_t> stored;
+      memcpy(&stored, from + n * sizeof stored, sizeof stored);
+      values[n] = Shim::from_half(stored);
+    }
+  }
+
+  template <int N>
+  static CKPT_INLINE void write_half(char* to, const Real (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      const Of<uint16_t> stored = Shim::to_half(values[n]);
+      Shim::put(to + n * sizeof stored, stored);
+    }
+  }
+
+  static CKPT_INLINE void fence() {}
+
+  // Hardware prefetchers stop at each page and follow only a few streams.
+  static CKPT_INLINE void prefetch(const char* block, int bytes) {
+    constexpr int kAhead = 1024;
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(block + kAhead + line);
+  }
+};
+
+template <class Number, int Width>
+struct PlainVectors : Vectors<PlainVectors<Number, Width>, Number, Width> {};
+
+}  // namespace CKPT_TARGET
+}  // namespace ckpt

@@ -1,0 +1,158 @@
+// Checks that every instruction set gives the bytes of the one-element code, and prints a digest of
+// all the results, for comparison between processors. An argument names the set expected to be
+// best.
+#include <cmath>
+
+#include "cases.h"
+#include "core/ops.h"
+#include "cpu/spline.h"
+#include "cpu/survey.h"
+
+using namespace ckpt;
+
+namespace {
+
+class Digest {
+ public:
+  template <class T>
+  void add(const std::vector<T>& values) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(values.data());
+    for (size_t i = 0; i < values.size() * sizeof(T); ++i)
+      value = (value ^ bytes[i]) * 0x100000001b3;
+  }
+  unsigned long long value = 0xcbf29ce484222325;
+};
+
+Fault mix_one_by_one(const Mix& mix, int64_t begin, int64_t end) {
+  Fault fault = kNoFault;
+  for (int64_t i = begin; i < end; ++i) {
+    const int size = item_size(mix.out_dtype);
+    if (mix.copies) {
+      memcpy(mix.out + i * size, mix.inputs[mix.lead].data + i * size, size);
+    } else if (is_sparse(mix.op)) {
+      fault = earlier(
+          fault, mix.wide ? mix_element<double, true>(mix, i) : mix_element<float, true>(mix, i));
+    } else {
+      fault = earlier(
+          fault, mix.wide ? mix_element<double, false>(mix, i) : mix_element<float, false>(mix, i));
+    }
+  }
+  return fault;
+}
+
+const Kernels* streamed;
+
+void test_mixing(Digest& digest) {
+  Kernels one_by_one{}, bypassing{};
+  one_by_one.mix = [](const Mix& mix, int64_t begin, int64_t end, bool) {
+    return mix_one_by_one(mix, begin, end);
+  };
+  bypassing.mix = [](const Mix& mix, int64_t begin, int64_t end, bool) {
+    return streamed->mix(mix, begin, end, true);
+  };
+  int faulty = 0;
+  for (uint32_t seed = 0; seed < 400; ++seed) {
+    const Case fresh(seed);
+    Case expected = fresh;
+    const std::vector<Fault> faults = expected.run_on_cpu(one_by_one, 1);
+    faulty += faults[0] != kNoFault;
+    for (const Isa& isa : supported_isas()) {
+      streamed = isa.kernels;
+      Case actual = fresh;
+      CHECK(actual.run_on_cpu(seed % 2 ? bypassing : *isa.kernels, 3) == faults);
+      CHECK(actual.stores == expected.stores);
+    }
+    digest.add(faults);
+    for (const Job& job : expected.jobs) digest.add(expected.stores[job.out.store]);
+  }
+  CHECK(faulty > 20 && faulty < 380);
+}
+
+// Every statistic of the first job of a case that has two float inputs.
+unsigned long long measure(Case data, const Kernels& kernels) {
+  data.jobs.resize(1);
+  Job& job = data.jobs[0];
+  if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return 0;
+  job.op = kSum;
+  job.out = {0, -1, kF32};
+  data.weights.assign(data.weights.size(), 1);
+  const std::vector<Extent> extents = data.extents();
+  Stores stores(extents.data(), extents.size(), {});
+  const Table table = data.table();
+  const Crew crew{2, nullptr};
+  const Survey survey{table, stores, kernels, crew};
+
+  std::vector<double> sums(job.inputs * job.inputs);
+  survey.gram(job.count % 2, sums.data());
+  job.inputs = 2;
+  Masses masses;
+  survey.weigh(&masses);
+  std::vector<Bin> bins(256);
+  std::vector<int64_t> above(1);
+  const Range range{0, 0x3e000000, 0x3fffffff, 17};
+  survey.count(&range, {bins.data(), above.data(), 1, 256});
+  std::vector<Cut> cuts{{0x3f000000, 2}};
+  survey.locate(cuts.data());
+  job.inputs = 1;
+  Summary summary;
+  survey.summarize(&summary);
+  CHECK(summary.nans + summary.finite <= job.count);
+  sums.insert(sums.end(),
+              {masses.whole, masses.kept, summary.min + 0.0, summary.max + 0.0, summary.sum,
+               summary.squares, double(summary.nans), double(summary.finite)});
+  for (double& sum : sums) sum = std::isnan(sum) ? -1 : sum;
+
+  Digest digest;
+  digest.add(sums);
+  digest.add(bins);
+  digest.add(above);
+  digest.add(cuts);
+  return digest.value;
+}
+
+void test_measuring(Digest& digest) {
+  for (uint32_t seed = 0; seed < 150; ++seed) {
+    const Case data(seed);
+    const auto expected = measure(data, kPortableKernels);
+    for (const Isa& isa : supported_isas()) CHECK(measure(data, *isa.kernels) == expected);
+    digest.add(std::vector{expected});
+  }
+}
+
+void test_splines(Digest& digest) {
+  const std::vector<double> at{0, 0.1, 0.35, 0.4, 0.7, 0.9, 1};
+  for (int order = 0; order < 7; ++order) {
+    const FittedSpline spline(at, order);
+    for (int step = -5; step < 30; ++step) {
+      const double t = step / 23.0;
+      const std::vector<double> weights = spline.weights(t);
+      double total = 0, line = 0;
+      for (size_t k = 0; k < at.size(); ++k) total += weights[k], line += weights[k] * at[k];
+      CHECK(std::fabs(total - 1) < 1e-12);
+      CHECK(order == 0 || std::fabs(line - t) < 1e-10);
+      digest.add(weights);
+    }
+  }
+}
+
+void test_a_job_outside_its_store_is_refused() {
+  Case data(1);
+  data.jobs[0].count += 1;
+  try {
+    data.run_on_cpu(kPortableKernels, 1);
+    CHECK(false);
+  } catch (const std::out_of_range&) {
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  CHECK(argc < 2 || std::string(argv[1]) == supported_isas()[0].name);
+  Digest digest;
+  test_mixing(digest);
+  test_measuring(digest);
+  test_splines(digest);
+  test_a_job_outside_its_store_is_refused();
+  printf("%016llx\n", digest.value);
+}
