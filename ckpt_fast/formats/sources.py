@@ -1,0 +1,197 @@
+"""Opens anything that a user can name as a checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ckpt_fast.caches import Cache
+from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, file_errors, listing
+from ckpt_fast.formats import directories, hub
+from ckpt_fast.formats.catalog import Catalog, unite
+from ckpt_fast.formats.files import Io, SourceFile, kind_of, read_json
+from ckpt_fast.formats.publish import check_whole
+from ckpt_fast.formats.safetensors_header import read_header
+
+_headers: Cache[SourceFile, Catalog] = Cache(limit=200_000, size=len)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint came from."""
+
+    label: str  # for messages, as the user wrote it
+    name: str  # for saved metadata, which holds no absolute path
+    files: tuple[SourceFile, ...] = ()
+    directory: Path | None = None  # where its config and tokenizer are
+    # The folders that hold weights, "" being the top, and what their files are called. Tensors of
+    # other folders are named "folder/name".
+    stems: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[str, Any] | None = None  # of a model in memory
+    # Names that occur in two files with no index to choose between them; they must be equal.
+    repeats: tuple[tuple[Catalog, Catalog], ...] = ()
+
+
+def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), key, io)
+    if isinstance(source, Sequence) and not isinstance(source, bytes):
+        return _open_list(source, key, io)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.nn.Module):
+        to_json = getattr(getattr(source, "config", None), "to_json_string", None)
+        config = json.loads(to_json()) if callable(to_json) else None
+        return _open_mapping(source.state_dict(), type(source).__name__, key, config)
+    if isinstance(source, Mapping):
+        return _open_mapping(source, "a state dict", key, None)
+    raise ArgumentError(
+        f"a {type(source).__name__} is not a checkpoint. Give a path, a list of shard paths, "
+        "a dict of tensors or a module"
+    )
+
+
+def _open_mapping(
+    content: Mapping[str, Any], label: str, key: str | None, config: Mapping[str, Any] | None
+) -> tuple[Catalog, Origin]:
+    from ckpt_fast.formats.tensors import catalog_of_tensors, find_weights
+
+    catalog = catalog_of_tensors(find_weights(content, label, key), label)
+    return catalog, Origin(label, label, config=config)
+
+
+def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise ArgumentError("a checkpoint given as a list must be one or more paths")
+    catalogs, origins = zip(*(_open_path(os.fspath(path), key, io) for path in paths))
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return unite(catalogs), replace(
+        origins[0],
+        label=origins[0].label + more,
+        name=origins[0].name + more,
+        files=tuple(file for origin in origins for file in origin.files),
+        repeats=tuple(pair for origin in origins for pair in origin.repeats),
+    )
+
+
+def local_path(location: str) -> Path:
+    if not location or "\0" in location:
+        raise ArgumentError(f"{location!r} is not a path")
+    if location.startswith(hub.PREFIX):
+        return hub.fetch(location)
+    return Path(os.path.expanduser(location))
+
+
+def _open_path(location: str, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    path = local_path(location)
+    with file_errors(path):
+        if path.is_dir():
+            catalog, origin = _open_directory(path, key, io)
+            name = Path(os.path.abspath(path)).name
+        else:
+            standard = directories.is_standard(path.name) or path.name.endswith(".index.json")
+            if standard:
+                check_whole(path.parent)
+            catalog, files = _open_file(path, key, io)
+            directory, stems = (
+                (path.parent.absolute(), {"": _stem(path)}) if standard else (None, {})
+            )
+            origin = Origin("", "", files, directory, stems)
+            name = (
+                f"{Path(os.path.abspath(path)).parent.name}/{path.name}" if standard else path.name
+            )
+    remote = location.startswith(hub.PREFIX)
+    return catalog, replace(origin, label=location, name=location if remote else name)
+
+
+def _stem(path: Path) -> str:
+    known = (stem for stem in ("diffusion_pytorch_model", "adapter_model") if stem in path.name)
+    return next(known, "model")
+
+
+def _open_file(path: Path, key: str | None, io: Io) -> tuple[Catalog, tuple[SourceFile, ...]]:
+    file = SourceFile.open(path, io)
+    if file not in _headers and kind_of(file) == "index":
+        return _open_index(file, key, io)
+    return _read_weights(file, key), (file,)
+
+
+def _read_weights(file: SourceFile, key: str | None) -> Catalog:
+    kind = "safetensors" if file in _headers else kind_of(file)
+    if kind == "index":
+        raise FormatError(f"{file} is a JSON file where a shard should be")
+    if kind == "safetensors":
+        # `key` is passed over, so that one call can mix training checkpoints and plain ones.
+        return (
+            _headers.get(file, lambda: read_header(file))
+            if file.is_settled()
+            else read_header(file)
+        )
+    from ckpt_fast.formats.torch_files import read_torch_file
+
+    return read_torch_file(file, key)
+
+
+def _open_index(
+    index: SourceFile, key: str | None, io: Io
+) -> tuple[Catalog, tuple[SourceFile, ...]]:
+    path = Path(index.path)
+    content = read_json(path)
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise FormatError(f"{index} is JSON with no weight_map: not a checkpoint or a shard index")
+    shards: dict[str, set[str]] = {}
+    for name, shard in weight_map.items():
+        if not isinstance(shard, str):
+            raise FormatError(f"{index} gives no file name for the tensor {name!r}")
+        shards.setdefault(shard, set()).add(name)
+    paths = {
+        shard: path.parent / directories.safe_relative(shard, path) for shard in sorted(shards)
+    }
+    if missing := [shard for shard, place in paths.items() if not place.exists()]:
+        raise MissingFileError(f"{index} names shards that are missing:{listing(missing, 10)}")
+    files = {shard: SourceFile.open(place, io) for shard, place in paths.items()}
+    parts = []
+    for shard, file in files.items():
+        part = _read_weights(file, key)
+        if absent := sorted(shards[shard] - part.rows.keys()):
+            raise FormatError(f"{file} lacks tensors that its index lists:{listing(absent, 10)}")
+        # The index decides between copies. A tensor that it leaves out loads, as in transformers.
+        rows = [row for row, name in enumerate(part.names) if weight_map.get(name, shard) == shard]
+        parts.append(part if len(rows) == len(part) else part.take(rows))
+    return unite(parts), (index, *files.values())
+
+
+def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    check_whole(directory)
+    pipeline = (directory / "model_index.json").exists()
+    parts: list[Catalog] = []
+    files: list[SourceFile] = []
+    stems, repeats = {}, []
+    for folder in ([] if pipeline else [""]) + directories.declared_folders(directory):
+        if not (directory / folder).is_dir():
+            if pipeline:
+                raise MissingFileError(
+                    f"{directory} lacks {folder!r}, which model_index.json lists"
+                )
+            continue
+        for path in directories.weight_files(directory / folder):
+            part, part_files = _open_file(path, key, io)
+            if folder:
+                part = part.take(range(len(part)), [f"{folder}/{name}" for name in part.names])
+            parts.append(part)
+            files += part_files
+            stems[folder] = _stem(path)
+    if not parts:
+        raise MissingFileError(f"{directory} holds no safetensors or torch weights")
+    whole = unite(parts)
+    if len(whole) < sum(map(len, parts)):
+        holder = {name: part for part in parts for name in part.names}
+        for part in parts:
+            if names := [name for name in part.names if holder[name] is not part]:
+                repeats.append((part.select(names), whole.select(names)))
+    return whole, Origin("", "", tuple(files), directory.absolute(), stems, repeats=tuple(repeats))

@@ -1,0 +1,214 @@
+"""Reads torch files with torch's weights-only loader, so that no pickled code runs."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import struct
+import threading
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
+from ckpt_fast.formats.catalog import Catalog, catalog_of, find_ties
+from ckpt_fast.formats.files import SourceFile, kind_of
+from ckpt_fast.formats.tensors import catalog_of_tensors, describe, find_weights
+
+if TYPE_CHECKING:
+    import torch
+
+_LEGACY_PICKLES = 4  # magic number, version, system facts, then the content
+
+# torch keeps its list of allowed classes in a global.
+_allowing = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _allowing
+    _allowing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Inert:
+    """Stands in for a pickled object whose class is not trusted. It keeps and does nothing."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+# torch's loader fills in real dicts and lists only, so their subclasses must become those.
+class _InertDict:
+    def __new__(cls, *args: object) -> Any:
+        return OrderedDict()
+
+
+class _InertList:
+    def __new__(cls, *args: object) -> Any:
+        return []
+
+
+def stand_in(name: str) -> type:
+    if name.endswith(("deque", "List")):
+        return _InertList
+    return _InertDict if "dict" in name.rpartition(".")[2].lower() else Inert
+
+
+def untrusted_names(file: SourceFile) -> list[str]:
+    """The classes and functions that a file names and that torch does not allow."""
+    import torch
+
+    try:
+        with _allowing:
+            if kind_of(file) == "torch-zip":
+                return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file.path))
+            return _untrusted_in_legacy(file)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise _unreadable(file, error) from None
+
+
+def _untrusted_in_legacy(file: SourceFile) -> list[str]:
+    import torch
+    from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
+
+    names: set[str] = set()
+    with open(file.path, "rb") as stream:
+        for _ in range(_LEGACY_PICKLES):
+            names |= get_globals_in_pkl(stream)
+    allowed = {
+        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+        for entry in torch.serialization.get_safe_globals()
+    }
+    return sorted(names - allowed - set(_get_allowed_globals()))
+
+
+def load(
+    file: SourceFile,
+    allowed: Mapping[str, Any] | None = None,
+    *,
+    device: str | torch.device = "cpu",
+    mmap: bool = False,
+) -> Any:
+    """A file's whole content. `allowed` gives the object to use for each untrusted name."""
+    import torch
+
+    pairs = [(value, name) for name, value in (allowed or {}).items()]
+    try:
+        with _allowing, torch.serialization.safe_globals(pairs), warnings.catch_warnings():  # type: ignore[arg-type]
+            warnings.simplefilter("ignore", UserWarning)
+            if mmap and not file.path.endswith(".safetensors"):
+                return torch.load(file.path, map_location=device, weights_only=True, mmap=True)
+            # Given a path, torch.load would go by its extension.
+            with open(file.path, "rb") as stream:
+                return torch.load(stream, map_location=device, weights_only=True, mmap=False)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _unreadable(file, error) from None
+
+
+def load_inertly(file: SourceFile, *, device: str = "cpu", mmap: bool = False) -> Any:
+    """A file's content, with inert stand-ins for the objects that torch does not trust."""
+    with _allowing:
+        allowed = {name: stand_in(name) for name in untrusted_names(file)}
+        return load(file, allowed, device=device, mmap=mmap)
+
+
+def _unreadable(file: SourceFile, error: Exception) -> FormatError:
+    # torch wraps the reason in advice to turn its safety off, which we do not pass on.
+    inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
+    reason = printable(re.split(r"\. |\n", str(inner or error).strip())[0] or type(error).__name__)
+    if isinstance(error, pickle.UnpicklingError):
+        return FormatError(f"{file} cannot be loaded without running pickled code: {reason}")
+    return FormatError(f"{file} is truncated, damaged or not a torch state dict: {reason}")
+
+
+def stored_records(file: SourceFile) -> set[tuple[int, int]] | None:
+    """The offset and size of each storage of a zip file, or None if they cannot be used in place."""
+    if kind_of(file) != "torch-zip":
+        return None
+    records = set()
+    try:
+        with file_errors(file), open(file.path, "rb", buffering=0) as stream:
+            archive = zipfile.ZipFile(stream)
+            for entry in archive.infolist():
+                folder, _, name = entry.filename.rpartition("/")
+                if name == "byteorder" and archive.read(entry) != b"little":
+                    return None
+                if not folder.endswith("/data") or not name:
+                    continue
+                lengths = os.pread(stream.fileno(), 4, entry.header_offset + 26)
+                offset = entry.header_offset + 30 + sum(struct.unpack("<HH", lengths))
+                if (
+                    entry.compress_type != zipfile.ZIP_STORED
+                    or offset + entry.file_size > file.size
+                ):
+                    return None
+                records.add((offset, entry.file_size))
+    except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
+        raise _unreadable(file, error) from None
+    return records
+
+
+def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
+    """The weights in a torch file. Those of a zip file stay on disk, like safetensors ones."""
+    label = str(file)
+    records = stored_records(file)
+    if records is None:
+        return catalog_of_tensors(find_weights(load_inertly(file), label, key), label)
+    tensors = find_weights(load_inertly(file, device="meta"), label, key)
+    described = [describe(name, tensor, label) for name, tensor in tensors.items()]
+    offsets = [_offset_in_file(tensor, records) for tensor in tensors.values()]
+    mapped = {}
+    if None in offsets:
+        mapped = find_weights(load_inertly(file, mmap=file.io != "pread"), label, key)
+        if all(offset is None for offset in offsets):
+            return catalog_of_tensors(mapped, label)
+    entries = [
+        (name, shape, dtype, *((mapped[name].detach(), 0) if offset is None else (file, offset)))
+        for name, (shape, dtype), offset in zip(tensors, described, offsets)
+    ]
+    places = (
+        (offset, *description) if offset is not None and tensor.numel() else None
+        for offset, description, tensor in zip(offsets, described, tensors.values())
+    )
+    return replace(catalog_of(entries), ties=find_ties(tensors, places))
+
+
+def _offset_in_file(tensor: torch.Tensor, records: set[tuple[int, int]]) -> int | None:
+    """Where a meta tensor's bytes lie, if they lie in order and torch says where."""
+    storage = tensor.untyped_storage()
+    # torch 2.6 gives no offset, and later ones calculate it, which is wrong for a re-zipped file.
+    offset: int = getattr(storage, "_checkpoint_offset", -1)
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    inside = (offset, storage.nbytes()) in records and start + tensor.nbytes <= storage.nbytes()
+    return offset + start if plain and inside else None
+
+
+def write(content: Any, path: Path) -> None:
+    """torch.save to a new file, through to the disk. The bytes do not depend on the file's name."""
+    import torch
+
+    with file_errors(path), open(path, "wb") as stream:
+        try:
+            torch.save(content, stream)
+        except RuntimeError as error:
+            # torch reports a failed write as a fault of its own, with the real one behind it.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+        stream.flush()
+        os.fsync(stream.fileno())
