@@ -1,0 +1,1 @@
+"""Runs job tables on the CPU or a GPU. It knows no merge method and no file format."""

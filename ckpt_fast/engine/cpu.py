@@ -1,0 +1,187 @@
+"""Runs job tables on the CPU, staging whatever native code cannot address."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from ckpt_fast import _cpu
+from ckpt_fast.dtypes import Ints
+from ckpt_fast.engine import memory
+from ckpt_fast.engine.settings import Settings, isa
+from ckpt_fast.engine.tables import AnyStore, Bytes, Fault, OutputFile, Progress, Work, first_fault
+from ckpt_fast.engine.windows import windows
+from ckpt_fast.errors import ChangedError, file_errors
+from ckpt_fast.formats.catalog import Computed
+from ckpt_fast.formats.files import SourceFile
+
+if TYPE_CHECKING:
+    import torch
+
+Result = TypeVar("Result")
+
+
+class Host:
+    """Some stores as the CPU sees them. Two more after them are its staging buffers."""
+
+    def __init__(self, stores: Sequence[AnyStore], settings: Settings) -> None:
+        self.stores, self.settings = stores, settings
+        self._files: list[tuple[int, bytes, bool]] = []
+        self._staged = np.zeros(len(stores), dtype=bool)
+        self._buffers = [np.empty(0, np.uint8)] * 2
+        addresses, sizes = [0] * (len(stores) + 2), [0] * (len(stores) + 2)
+        to_map = {}
+        for index, store in enumerate(stores):
+            if isinstance(store, tuple):
+                sizes[index] = store.size
+                if isinstance(store, SourceFile) and _is_mapped(store, settings):
+                    to_map[index] = store
+                else:
+                    self._files.append((index, os.fsencode(store.path), type(store) is OutputFile))
+            elif type(store) is np.ndarray:
+                addresses[index], sizes[index] = store.ctypes.data, store.nbytes
+            else:
+                addresses[index], sizes[index] = _address(store), store.nbytes  # type: ignore[arg-type]
+                if not addresses[index] and sizes[index]:
+                    self._staged[index] = True
+        self._mappings = memory.map_files(list(to_map.values()))
+        for (index, file), mapping in zip(to_map.items(), self._mappings):
+            if mapping is None:
+                self._files.append((index, os.fsencode(file.path), False))
+            else:
+                addresses[index] = mapping.address
+        self._extents = np.empty(len(addresses), _cpu.EXTENT)
+        self._extents["address"], self._extents["size"] = addresses, sizes
+
+    def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
+        strict = self.settings.check_finite
+        for part, origins, faults in self.passes(
+            work, lambda native, _: native.mix(strict), progress
+        ):
+            if fault := first_fault(part, faults, strict):
+                return fault._replace(job=int(origins[fault.job]))
+        return None
+
+    def stages(self, work: Work) -> bool:
+        """Whether the work touches a store that native code cannot address."""
+        if not self._staged.any():
+            return False
+        staged = np.append(self._staged, False)
+        return bool(staged[work.inputs["store"]].any() or staged[work.jobs["out"]["store"]].any())
+
+    def passes(
+        self,
+        work: Work,
+        kernel: Callable[[_cpu.Pass, Ints], Result],
+        progress: Progress | None = None,
+        granule: int = 64,
+    ) -> Iterator[tuple[Work, Ints, Result]]:
+        """Run a kernel over the work in one pass or, if some of it is staged, in one per window.
+
+        Yields what was run, the original job of each of its jobs, and the kernel's result.
+        """
+        if not self.stages(work):
+            origins = np.arange(len(work.jobs))
+            yield work, origins, self._call(work, origins, kernel, progress)
+            return
+        for window in windows(work, self._staged, self.settings.staging_bytes, granule):
+            loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
+            for store, offset, size, start in window.loads.tolist():
+                _load(self.stores[store], offset, loaded[start : start + size])
+            result = self._call(window.work, window.origins, kernel, None)
+            for store, offset, size, start in window.saves.tolist():
+                _save(self.stores[store], offset, saved[start : start + size])
+            if progress:
+                progress(window.done)
+            yield window.work, window.origins, result
+
+    def _buffer(self, slot: int, size: int) -> Bytes:
+        if len(self._buffers[slot]) < size:
+            self._buffers[slot] = np.frombuffer(_cpu.Block(1 << (size - 1).bit_length()), np.uint8)
+        buffer = self._buffers[slot]
+        self._extents[len(self.stores) + slot] = buffer.ctypes.data, buffer.nbytes
+        return buffer
+
+    def _call(
+        self,
+        work: Work,
+        origins: Ints,
+        kernel: Callable[[_cpu.Pass, Ints], Result],
+        progress: Progress | None,
+    ) -> Result:
+        table = work.jobs, work.inputs, work.weights, work.masks
+        native = _cpu.Pass(
+            *table, self._extents, self._files, isa(), self.settings.threads, progress
+        )
+        try:
+            with file_errors("a file"):
+                return kernel(native, origins)
+        except EOFError as error:
+            raise ChangedError(f"{os.fsdecode(error.args[0])} shrank while being read") from None
+
+
+def _is_mapped(file: SourceFile, settings: Settings) -> bool:
+    return file.io == "mmap" or (file.io == "auto" and not settings.streaming)
+
+
+def _address(store: torch.Tensor | Computed) -> int:
+    """0 unless the store's bytes lie in order in host memory."""
+    if isinstance(store, Computed) or not (store.is_cpu and is_plain(store)):
+        return 0
+    return store.data_ptr()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _load(store: Any, offset: int, buffer: Bytes) -> None:
+    if isinstance(store, Computed):
+        store.fill(buffer, offset)
+        return
+    flat, first = _covering(store, offset, len(buffer))
+    part = flat.resolve_conj().resolve_neg().reshape(-1)[first:]
+    staged = _as_tensor(buffer, store)
+    staged.copy_(part[: len(staged)])
+
+
+def _save(tensor: Any, offset: int, buffer: Bytes) -> None:
+    region, first = _covering(tensor, offset, len(buffer))
+    staged = _as_tensor(buffer, tensor)
+    with _writable(tensor):
+        if len(staged) < region.numel():
+            whole = region.reshape(-1).cpu().clone()
+            whole[first : first + len(staged)] = staged
+            staged = whole
+        region.copy_(staged.view(region.shape))
+
+
+def _covering(tensor: torch.Tensor, offset: int, size: int) -> tuple[torch.Tensor, int]:
+    """A small view that holds a range of the tensor's bytes, and the element where they start."""
+    first, count = offset // tensor.element_size(), size // tensor.element_size()
+    tensor = tensor.detach()
+    if tensor.is_contiguous():
+        return tensor.view(-1)[first : first + count], 0
+    while True:
+        row = tensor.numel() // len(tensor)
+        top, bottom = first // row, -(-(first + count) // row)
+        first -= top * row
+        if bottom - top > 1 or tensor.ndim == 1:
+            return tensor[top:bottom], first
+        tensor = tensor[top]
+
+
+def _as_tensor(buffer: Bytes, like: torch.Tensor) -> torch.Tensor:
+    import torch
+
+    return torch.frombuffer(buffer, dtype=like.dtype)
+
+
+def _writable(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    import torch
+
+    return torch.inference_mode(tensor.is_inference())

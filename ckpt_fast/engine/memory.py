@@ -1,0 +1,66 @@
+"""Mapped input files and the memory of output tensors, both reused between calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ckpt_fast import _cpu, caches, dtypes
+from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.errors import file_errors
+from ckpt_fast.formats.files import SourceFile
+
+if TYPE_CHECKING:
+    import torch
+
+# Below this, the C allocator recycles memory well enough.
+_POOLED_FROM = 16 << 10
+
+_mappings: caches.Cache[SourceFile, _cpu.Mapping] = caches.Cache(
+    limit=caches.MEMORY_BYTES // 2, size=lambda mapping: mapping.size
+)
+_cpu.Block.limit_pool(caches.MEMORY_BYTES // 3)
+caches.on_release(_cpu.Block.empty_pool)
+
+
+def map_files(files: Sequence[SourceFile]) -> list[_cpu.Mapping | None]:
+    """A mapping of each file, or None where its file system has none to give."""
+    if not all(file in _mappings for file in files):
+        # A mapping keeps a deleted file's disk space in use.
+        _mappings.discard_if(lambda file: not file.is_current())
+    return [_map_or_none(file) for file in files]
+
+
+def _map_or_none(file: SourceFile) -> _cpu.Mapping | None:
+    try:
+        return _mappings.get(file, lambda: _map(file))
+    except OSError:
+        return None  # reading it instead either works or reports the real fault
+
+
+def _map(file: SourceFile) -> _cpu.Mapping:
+    with file_errors(file), open(file.path, "rb", buffering=0) as stream:
+        if os.fstat(stream.fileno()).st_size != file.size:
+            file.check()
+        return _cpu.Mapping(stream.fileno(), file.size)
+
+
+def new_tensors(
+    shapes: Sequence[Shape], codes: Ints, sizes: Ints, device: torch.device
+) -> list[torch.Tensor]:
+    """Uninitialised tensors, each with a storage of its own."""
+    import torch
+
+    kinds = codes.tolist()
+    types = {code: dtypes.ALL[code].to_torch() for code in set(kinds)}
+    if dtypes.F4.code in types:
+        shapes = [dtypes.torch_shape(shape, dtypes.ALL[code]) for shape, code in zip(shapes, kinds)]
+    pooled_from = _POOLED_FROM if device.type == "cpu" else float("inf")
+    empty, wrap, block = torch.empty, torch.frombuffer, _cpu.Block
+    return [
+        wrap(block(size), dtype=types[code]).resize_(shape)
+        if size >= pooled_from
+        else empty(shape, dtype=types[code], device=device)
+        for shape, code, size in zip(shapes, kinds, sizes.tolist())
+    ]

@@ -1,0 +1,89 @@
+"""Small direct uses of the engine: reading part of one tensor, and comparing bytes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt_fast import _cpu, dtypes
+from ckpt_fast.dtypes import Dtype, Shape
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.cpu import Host
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import ABSENT, Work
+from ckpt_fast.formats.catalog import Catalog, Computed, Store
+from ckpt_fast.formats.files import SourceFile
+
+# Whatever is read here goes on to a pass that checks it, or is not arithmetic.
+_UNCHECKED = Settings(check_finite=False, streaming=True)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a catalog, without the rest."""
+
+    store: Store
+    offset: int
+    dtype: Dtype
+    shape: Shape
+
+    @classmethod
+    def of(cls, catalog: Catalog, name: str) -> Stored:
+        row = catalog.rows[name]
+        store = catalog.stores[catalog.store_ids[row]]
+        return cls(store, int(catalog.offsets[row]), catalog.dtype(row), catalog.shapes[row])
+
+    @property
+    def stored_bytes(self) -> int:
+        if isinstance(self.store, Computed):
+            return self.store.stored_bytes
+        return math.prod(self.shape) * self.dtype.bits // 8
+
+    def read_into(self, out: NDArray[Any], start: int, dtype: Dtype | None) -> None:
+        """Fill `out` from element `start` on, cast to `dtype`; with None, from byte `start` on."""
+        source, target = (self.dtype.code, dtype.code) if dtype else (_cpu.BYTES, _cpu.BYTES)
+        offset = self.offset + start * tables.ITEM_SIZE[source]
+        work = tables.copies(
+            [self.store, out],
+            tables.operands([0], offset, source),
+            tables.operands([1], 0, target),
+            out.nbytes // tables.ITEM_SIZE[target],
+        )
+        Host(work.stores, _UNCHECKED).mix(work)
+
+    def to_numpy(self, dtype: Dtype = dtypes.F32) -> NDArray[Any]:
+        """All of a float tensor, as fp32 or fp64."""
+        out = np.empty(math.prod(self.shape), str(dtype))
+        self.read_into(out, 0, dtype)
+        return out.reshape(self.shape)
+
+
+def first_difference(a: Catalog, b: Catalog) -> int | None:
+    """The first row at which two catalogs of one length hold different tensors."""
+    for row, (left, right) in enumerate(zip(a.shapes, b.shapes, strict=True)):
+        if left != right or a.dtypes[row] != b.dtypes[row]:
+            return row
+    inputs = np.stack([tables.operands_of(a), tables.operands_of(b, len(a.stores))], axis=1)
+    inputs["dtype"] = _cpu.BYTES
+    nowhere = tables.operands(np.full(len(a), ABSENT), 0, _cpu.BYTES)
+    jobs = tables.uniform_jobs(nowhere, a.sizes, 2, _cpu.EQUAL)
+    work = Work([*a.stores, *b.stores], jobs, inputs.reshape(-1), np.ones(2))
+    fault = Host(work.stores, _UNCHECKED).mix(work)
+    return None if fault is None else fault.job
+
+
+def snapshot(store: Store) -> Store:
+    """A store that holds the same bytes now, and does not follow later writes to this one."""
+    import torch
+
+    if isinstance(store, SourceFile):
+        return store
+    if not isinstance(store, Computed):
+        return store.clone(memory_format=torch.contiguous_format)
+    copy = torch.empty(store.nbytes, dtype=torch.uint8, device="cpu")
+    store.fill(copy.numpy(), 0)
+    return copy
