@@ -1,0 +1,75 @@
+"""Differences between checkpoints' configs, tokenizers and chat templates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ckpt_fast.blending.checkpoint import Checkpoint
+from ckpt_fast.errors import file_errors
+from ckpt_fast.formats.files import read_json_object
+
+# These say how a model was saved or is to be run, not what it is.
+_INCIDENTAL = {
+    *("transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_cache"),
+    *("quantization_config", "gradient_checkpointing", "initializer_range", "tie_word_embeddings"),
+}
+_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class Conflict(NamedTuple):
+    file: str
+    setting: str
+    ours: Any
+    theirs: Any
+
+    def __str__(self) -> str:
+        if self.setting == "chat_template":
+            ours, theirs = self.ours and "one", self.theirs and ("another" if self.ours else "one")
+            return f"chat template: {ours or 'none'} against {theirs or 'none'}"
+        return f"{self.file} {self.setting}: {self.ours!r:.60} against {self.theirs!r:.60}"
+
+
+def conflicts(a: Checkpoint, b: Checkpoint) -> list[Conflict]:
+    found = list(_differences("config.json", a.config, b.config))
+    if a.origin.directory is None or b.origin.directory is None:
+        return found
+    generation = [_side_file(model, "generation_config.json") for model in (a, b)]
+    found += _differences("generation_config.json", *generation)
+    tokenizers = [_side_file(model, "tokenizer_config.json") for model in (a, b)]
+    found += _differences("tokenizer_config.json", *map(_special_tokens, tokenizers))
+    ours, theirs = chat_template(a), chat_template(b)
+    if all(tokenizers) and ours != theirs:
+        found.append(Conflict("tokenizer_config.json", "chat_template", ours, theirs))
+    return found
+
+
+def chat_template(checkpoint: Checkpoint) -> Any:
+    directory = checkpoint.origin.directory
+    if directory is not None and (path := directory / "chat_template.jinja").is_file():
+        with file_errors(path):
+            return path.read_text(encoding="utf-8-sig", errors="replace")
+    return _side_file(checkpoint, "tokenizer_config.json").get("chat_template")
+
+
+def _side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    directory = checkpoint.origin.directory
+    return read_json_object(directory / name) if directory else {}
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
+    tokens = {name: config[name] for name in _TOKENS if name in config}
+    return {k: v.get("content") if isinstance(v, dict) else v for k, v in tokens.items()}
+
+
+def _differences(
+    file: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], prefix: str = ""
+) -> Iterator[Conflict]:
+    """A setting that only one side spells out is most likely at its default, and is passed over."""
+    for key, value in ours.items():
+        if key not in theirs or key in _INCIDENTAL or key.startswith("_") or value == theirs[key]:
+            continue
+        if isinstance(value, dict) and isinstance(theirs[key], dict) and key.endswith("_config"):
+            yield from _differences(file, value, theirs[key], f"{prefix}{key}.")
+        else:
+            yield Conflict(file, prefix + key, value, theirs[key])

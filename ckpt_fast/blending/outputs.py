@@ -1,0 +1,147 @@
+"""Works out every file of an output before any is written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpt_fast import dtypes
+from ckpt_fast.blending import embeddings
+from ckpt_fast.blending.execution import Task
+from ckpt_fast.blending.plan import Plan
+from ckpt_fast.blending.template import Template
+from ckpt_fast.dtypes import Dtype, Ints
+from ckpt_fast.engine import tables
+from ckpt_fast.errors import ArgumentError, file_errors
+from ckpt_fast.formats import directories, hub, shards
+from ckpt_fast.formats.files import PathLike
+from ckpt_fast.formats.shards import Shard
+
+
+@dataclass(frozen=True)
+class Model:
+    """One result, not yet computed. Its tensors are those of its plans, in order."""
+
+    plans: tuple[Plan, ...]
+    template: Template
+    recipe: Mapping[str, Any]  # saved in the metadata
+    dtype: Dtype | None = None  # of its floats, unless the sink is given another
+
+
+@dataclass(frozen=True)
+class Output:
+    model: Model
+    path: Path
+    is_file: bool
+    dtype: Dtype | None
+    codes: Ints  # the dtype of each tensor
+    shards: list[Shard]  # none for a torch file
+    side_files: dict[str, bytes | Path]
+    indexes: dict[str, bytes]
+
+    @property
+    def is_torch(self) -> bool:
+        return not self.shards
+
+    def file_names(self) -> list[str]:
+        """In the order of publishing: a directory does not load until the last is in place."""
+        weights = [self.path.name] if self.is_torch else [shard.name for shard in self.shards]
+        return [*self.side_files, *weights, *self.indexes]
+
+    def file_sizes(self) -> dict[str, int]:
+        small = {**self.side_files, **self.indexes}
+        sizes = {n: len(c) if isinstance(c, bytes) else c.stat().st_size for n, c in small.items()}
+        sizes.update((shard.name, shard.size) for shard in self.shards)
+        if self.is_torch:
+            counts = [np.prod(shape) for plan in self.model.plans for shape in plan.layout.shapes]
+            sizes[self.path.name] = int(np.dot(counts, dtypes.BITS[self.codes])) // 8
+        return {name: sizes[name] for name in self.file_names()}
+
+    def tasks(self, shard: Shard) -> list[Task]:
+        """What fills a shard, which is store 0 of the tasks' outputs."""
+        places, offsets = np.array([shard.tensors, shard.offsets], dtype=np.int64)
+        tasks, first = [], 0
+        for plan in self.model.plans:
+            own = (places >= first) & (places < first + len(plan.layout))
+            if own.any():
+                outputs = tables.operands(0, offsets[own], self.codes[places[own]])
+                tasks.append(Task(plan, places[own] - first, outputs))
+            first += len(plan.layout)
+        return tasks
+
+
+def output_path(path: PathLike) -> Path:
+    text = os.fspath(path)
+    if not text or "\0" in text or text.startswith(hub.PREFIX):
+        raise ArgumentError(f"{text!r} is not a local path to write to")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def lay_out(model: Model, location: PathLike, dtype: Dtype | None, max_shard_bytes: int) -> Output:
+    """A path with a weights suffix is one file; any other is a model directory."""
+    path = output_path(location)
+    codes = np.concatenate([plan.layout.output_dtypes(dtype) for plan in model.plans])
+    described = (
+        pair for plan in model.plans for pair in zip(plan.layout.names, plan.layout.shapes)
+    )
+    tensors = {
+        place: (name, shape, dtypes.ALL[code])
+        for place, ((name, shape), code) in enumerate(zip(described, codes.tolist()))
+    }
+    suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
+    if suffix in directories.TORCH_SUFFIXES:
+        return Output(model, path, True, dtype, codes, [], {}, {})
+    if suffix == ".gguf":
+        raise ArgumentError(
+            f"cannot write {path.name}: ckpt_fast writes safetensors and torch files"
+        )
+    metadata = model.template.metadata(model.recipe)
+    if suffix in directories.SAFETENSORS_SUFFIXES:
+        return Output(
+            model,
+            path,
+            True,
+            dtype,
+            codes,
+            [shards.single_file(path.name, tensors, metadata)],
+            {},
+            {},
+        )
+    with file_errors(model.template.model.label):
+        side_files = model.template.side_files(
+            dtype or _changed_dtype(model, codes), _unties(model)
+        )
+    if model.template.ties_head and not _unties(model):
+        # transformers writes a tied head once, and ties it again on loading.
+        heads = {name for plan in model.plans for name in plan.ties() if embeddings.is_head(name)}
+        tensors = {place: entry for place, entry in tensors.items() if entry[0] not in heads}
+    stems = model.template.model.origin.stems
+    files, indexes = shards.directory(tensors, stems, max_shard_bytes, metadata)
+    return Output(model, path, False, dtype, codes, files, side_files, indexes)
+
+
+def _unties(model: Model) -> bool:
+    """Whether the head was tied in every input, but is given other settings than the embedding."""
+    return any(
+        embeddings.is_head(name) and name not in plan.ties()
+        for plan in model.plans
+        for name in plan.layout.ties
+    )
+
+
+def _changed_dtype(model: Model, codes: Ints) -> Dtype | None:
+    """The dtype of most of the output's floats, if most of the template's have another."""
+    own = model.template.model.catalog
+    lengths = np.concatenate([plan.layout.lengths for plan in model.plans])
+    before, after = _commonest_float(own.dtypes, own.counts), _commonest_float(codes, lengths)
+    return after if after is not before else None
+
+
+def _commonest_float(codes: Ints, counts: Ints) -> Dtype:
+    totals = np.bincount(codes, counts, len(dtypes.ALL))
+    return dtypes.ALL[int(totals[: len(dtypes.FLOATS)].argmax())]

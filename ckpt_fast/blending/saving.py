@@ -1,0 +1,104 @@
+"""The sink that writes files: checks first, stages every output, then publishes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TypeAlias
+
+from ckpt_fast.blending.loading import state_dicts
+from ckpt_fast.blending.outputs import Output
+from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
+from ckpt_fast.engine.backends import resolve_device
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.errors import ArgumentError, file_errors
+from ckpt_fast.formats import publish, torch_files
+from ckpt_fast.formats.catalog import leaves
+from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.version import VERSION
+
+ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written, and the total
+
+
+def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
+    paths = sorted(
+        Path(os.path.realpath(o.path.parent), o.path.name) if o.is_file else o.path.resolve()
+        for o in outputs
+    )
+    for earlier, later in zip(paths, paths[1:]):
+        if later.is_relative_to(earlier):
+            raise ArgumentError(f"two outputs would be written to {earlier}")
+    for output in outputs:
+        with file_errors(output.path):
+            publish.check_vacant(output.path, output.is_file, overwrite)
+
+
+def save(
+    outputs: Sequence[Output], settings: Settings, overwrite: bool, progress: ByteProgress | None
+) -> None:
+    if settings.device != "cpu":
+        settings = replace(settings, device=resolve_device(settings.device))
+    check_outputs(outputs, overwrite)
+    publish.allow_locks(len(outputs))
+    with file_errors(outputs[0].path), ExitStack() as stack:
+        stages = [stack.enter_context(publish.Stage(o.path, o.is_file, overwrite)) for o in outputs]
+        resumable = sum(len(output.shards) for output in outputs) > 1
+        jobs = []
+        for output, stage in zip(outputs, stages):
+            stage.begin(_fingerprint(output, settings) if resumable else None)
+            jobs += [
+                ShardJob(output.tasks(shard), shard.header, shard.size, stage.work, path)
+                for shard in output.shards
+                if not _is_whole(path := stage.new / shard.name, shard.size)
+            ]
+        publish.check_space(
+            (stage.folder, size)
+            for output, stage in zip(outputs, stages)
+            for name, size in output.file_sizes().items()
+            if not _is_whole(stage.new / name, size)
+        )
+        total = sum(job.size for job in jobs)
+        report = (lambda share: progress(round(share * total), total)) if progress else None
+        write_shards(jobs, replace(settings, streaming=True), report)
+        for output, stage in zip(outputs, stages):
+            _stage_the_rest(output, stage, settings)
+        # Publishing one output may replace an input of the next, so all are checked first.
+        for layout in {plan.layout for output in outputs for plan in output.model.plans}:
+            layout.check_files()
+        for output, stage in zip(outputs, stages):
+            stage.publish(output.file_names())
+        if report:
+            report(1)
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) -> None:
+    for name, content in {**output.side_files, **output.indexes}.items():
+        stage.add(name, content)
+    if output.is_torch:
+        [tensors] = state_dicts([(output.model.plans, output.dtype)], settings)
+        torch_files.write(
+            {name: tensor.cpu() for name, tensor in tensors.items()}, stage.new / output.path.name
+        )
+
+
+def _fingerprint(output: Output, settings: Settings) -> str | None:
+    """A digest of all that decides the shards' bytes; None if some of that is only in memory."""
+    plans = output.model.plans
+    stores = (store for plan in plans for store in plan.layout.stores)
+    if not all(isinstance(leaf, SourceFile) for leaf in leaves(stores)):
+        return None
+    digest = hashlib.sha256()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # by value alone, whichever objects happen to be shared
+    pickler.dump((VERSION, settings.check_finite, output.shards, plans))
+    return digest.hexdigest()

@@ -1,0 +1,76 @@
+"""Writes shard files. A shard job holds plans and paths only, so it can go to another machine."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ckpt_fast.blending.execution import Task, between, execute, turns
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import OutputFile, Progress
+from ckpt_fast.errors import file_errors
+from ckpt_fast.formats import publish
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    tasks: list[Task]  # their outputs are offsets in the shard
+    header: bytes
+    size: int
+    work_folder: Path
+    path: Path  # it appears here once it is whole and on the disk
+
+
+def write_shards(
+    jobs: Sequence[ShardJob], settings: Settings, progress: Progress | None = None
+) -> None:
+    """Write the shards together, reading each input once, and finish each as early as can be."""
+    # A name of its own for each attempt, since a worker taken for dead may still be writing.
+    files = [OutputFile(str(job.work_folder / uuid.uuid4().hex), job.size) for job in jobs]
+    tasks, owners = [], []
+    for number, job in enumerate(jobs):
+        for task in job.tasks:
+            outputs = task.outputs.copy()
+            outputs["store"] = number
+            tasks.append(task._replace(outputs=outputs))
+            owners.append(number)
+    groups = turns(tasks) if tasks else []
+    first, last = np.full(len(jobs), np.iinfo(np.int64).max), np.zeros(len(jobs), np.int64)
+    np.minimum.at(first, owners, [group.min() for group in groups])
+    np.maximum.at(last, owners, [group.max() + 1 for group in groups])
+    first = np.minimum(first, np.maximum(last - 1, 0))
+
+    total, done, begin = sum(job.size for job in jobs), 0, 0
+    started = np.zeros(len(jobs), dtype=bool)
+    for end in np.unique(last).tolist():
+        for number in np.flatnonzero(~started & (first < max(end, 1))):
+            _create(files[number], jobs[number].header)
+            started[number] = True
+        live = [
+            index for index, owner in enumerate(owners) if started[owner] and last[owner] >= end
+        ]
+        parts, _ = between([tasks[i] for i in live], [groups[i] for i in live], begin, end)
+        size = sum(_written(part) for part in parts)
+        execute(
+            parts, files, settings, tables.portion(progress, done / total, (done + size) / total)
+        )
+        for number in np.flatnonzero(last == end):
+            with file_errors(jobs[number].path):
+                publish.sync(Path(files[number].path))
+                publish.move(Path(files[number].path), jobs[number].path)
+        begin, done = end, done + size
+
+
+def _written(task: Task) -> int:
+    return int(task.plan.layout.lengths[task.rows] @ tables.ITEM_SIZE[task.outputs["dtype"]])
+
+
+def _create(file: OutputFile, header: bytes) -> None:
+    with file_errors(file.path), open(file.path, "xb") as stream:
+        stream.write(header)
+        stream.truncate(file.size)

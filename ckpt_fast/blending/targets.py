@@ -1,0 +1,229 @@
+"""The sink that writes into existing tensors."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ckpt_fast import _cpu, dtypes
+from ckpt_fast.blending import embeddings, names
+from ckpt_fast.blending.execution import Task, execute
+from ckpt_fast.blending.plan import Layout, Plan
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.backends import device_errors
+from ckpt_fast.engine.reading import first_difference, snapshot
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import ABSENT
+from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, counted, listing
+from ckpt_fast.formats.catalog import Catalog, Computed, Store, leaves
+from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.formats.tensors import catalog_of_tensors, identity
+
+if TYPE_CHECKING:
+    import torch
+
+Target: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor]"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which tensor of a target each tensor of some plans goes to."""
+
+    tasks: list[Task]  # their outputs count within `tensors`
+    tensors: list[torch.Tensor]  # the target's own objects
+    names: list[str]  # as the target has them
+
+    def by_device(self) -> dict[torch.device, list[Task]]:
+        devices = list(dict.fromkeys(tensor.device for tensor in self.tensors))
+        if len(devices) == 1:
+            return {devices[0]: self.tasks}
+        places = np.array([devices.index(tensor.device) for tensor in self.tensors])
+        return {
+            device: [task.part(places[task.outputs["store"]] == number) for task in self.tasks]
+            for number, device in enumerate(devices)
+        }
+
+
+def tensors_of(target: Target) -> dict[str, torch.Tensor]:
+    import torch
+
+    if isinstance(target, torch.nn.Module):
+        # state_dict hooks may return copies, which it would do no good to write to.
+        own = dict(target.named_parameters(remove_duplicate=False))
+        own.update(target.named_buffers(remove_duplicate=False))
+        return own
+    if not isinstance(target, Mapping) or hasattr(target, "catalog"):
+        raise ArgumentError(
+            f"the target must be a module or a dict of tensors, not {type(target).__name__}"
+        )
+    return {name: value for name, value in target.items() if isinstance(value, torch.Tensor)}
+
+
+def place(plans: Sequence[Plan], target: Target, ties_head: bool) -> Placement:
+    """Check that every tensor has a place of its shape in the target, before anything is written."""
+    available = tensors_of(target)
+    sources = {name: (plan, row) for plan in plans for row, name in enumerate(plan.layout.names)}
+    theirs = list(available)
+    found = names.match(list(sources), theirs, ("the blend", "the target")).rows.tolist()
+    filled = {theirs[match]: name for name, match in zip(sources, found) if match >= 0}
+    problems = [f"{name} has no place in it" for name in _homeless(plans, filled, target)]
+    if ties_head:
+        filled.update(_head_from_embedding(available, filled))
+    slots = catalog_of_tensors({name: available[name] for name in filled}, "the target")
+    chosen: dict[Plan, list[tuple[int, int]]] = {plan: [] for plan in plans}
+    for slot, (own_name, name) in enumerate(filled.items()):
+        plan, row = sources[name]
+        if problem := _misfit(plan.layout, row, slots, slot):
+            problems.append(f"{name} {problem}")
+        elif own_name not in slots.ties:
+            chosen[plan].append((row, slot))
+        elif not _same_result(sources[twin := filled[slots.ties[own_name]]], sources[name]):
+            problems.append(f"{name} differs from {twin}, and the target ties the two")
+    if problems:
+        raise MismatchError(
+            f"the target does not fit {counted(len(problems), 'tensor')}:{listing(problems)}"
+        )
+    tasks = []
+    for plan, pairs in chosen.items():
+        rows, places = np.array(pairs, np.int64).reshape(-1, 2).T
+        tasks.append(Task(plan, rows, tables.operands(places, 0, slots.dtypes[places])))
+    return Placement(tasks, [available[name] for name in slots.names], slots.names)
+
+
+def _homeless(plans: Sequence[Plan], filled: Mapping[str, str], target: Target) -> list[str]:
+    """Tensors with no place, apart from second names and what the model says that it ignores."""
+    ties = {alias: first for plan in plans for alias, first in plan.ties().items()}
+    placed = {ties.get(name, name) for name in filled.values()}
+    ignored = getattr(target, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return [
+        name
+        for plan in plans
+        for name in plan.layout.names
+        if ties.get(name, name) not in placed and not any(re.search(p, name) for p in ignored)
+    ]
+
+
+def _head_from_embedding(
+    available: Mapping[str, torch.Tensor], filled: Mapping[str, str]
+) -> dict[str, str]:
+    """A file leaves a tied head out, but a target may hold it as a tensor of its own."""
+    heads = [name for name in available if name not in filled and embeddings.is_head(name)]
+    return {
+        head: filled[name]
+        for head in heads
+        for name in filled
+        if available[name].shape == available[head].shape and embeddings.is_embedding(name)
+    }
+
+
+def _misfit(layout: Layout, row: int, target: Catalog, slot: int) -> str | None:
+    ours, theirs = dtypes.ALL[layout.dtypes[row]], target.dtype(slot)
+    if layout.shapes[row] != target.shapes[slot]:
+        return f"is {list(layout.shapes[row])}, but {list(target.shapes[slot])} there"
+    if ours is not theirs and not ours.kind == theirs.kind == "float":
+        return f"is {ours}, but {theirs} there, and only floats are cast"
+    return None
+
+
+def _same_result(a: tuple[Plan, int], b: tuple[Plan, int]) -> bool:
+    """Whether two tensors are made in the same way from the same bytes."""
+    (ours, row), (theirs, other) = a, b
+    ties, first, second = ours.ties(), ours.layout.names[row], theirs.layout.names[other]
+    if ties.get(first, first) == ties.get(second, second):
+        return True
+    if ours.settings_of(row) != theirs.settings_of(other):
+        return False
+    inputs = ours.layout.inputs_of(row), theirs.layout.inputs_of(other)
+    return len(inputs[0]) == len(inputs[1]) and first_difference(*inputs) is None
+
+
+def overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
+    """The stores of a task whose memory is among that of `tensors`.
+
+    With `spare_own`, a store is not listed if it is the very tensor that it alone goes into: each
+    element is read before it is written.
+    """
+    layout = task.plan.layout
+    if all(isinstance(store, SourceFile) for store in layout.stores):
+        return []
+    used = np.column_stack([layout.inputs["store"], layout.kept["store"]])[task.rows]
+    readers: dict[int, set[int]] = {}
+    for stores, slot in zip(used.tolist(), task.outputs["store"].tolist()):
+        for store in stores:
+            readers.setdefault(store, set()).add(slot)
+    readers.pop(ABSENT, None)
+    spans = sorted(map(_span, tensors))
+    starts, ends = [span[0] for span in spans], list(accumulate((span[1] for span in spans), max))
+
+    def overlaps(store: Store) -> bool:
+        if isinstance(store, SourceFile | Computed):
+            return False
+        start, end = _span(store)
+        before = bisect_left(starts, end)
+        return before > 0 and ends[before - 1] > start
+
+    def is_own(store: Any, slots: set[int]) -> bool:
+        return not isinstance(store, Computed) and all(
+            identity(store) == identity(tensors[s]) for s in slots
+        )
+
+    return [
+        number
+        for number, slots in readers.items()
+        if any(map(overlaps, leaves([store := layout.stores[number]])))
+        and not (spare_own and is_own(store, slots))
+    ]
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _with_snapshots(task: Task, tensors: Sequence[torch.Tensor]) -> Task:
+    """The task, reading copies of the inputs that the run would overwrite too early."""
+    layout = task.plan.layout
+    if not (endangered := overwritten(task, tensors, spare_own=True)):
+        return task
+    stores = list(layout.stores)
+    for number in endangered:
+        stores[number] = snapshot(stores[number])
+    return task._replace(plan=replace(task.plan, layout=replace(layout, stores=stores)))
+
+
+def write_into(plans: Sequence[Plan], target: Target, ties_head: bool, settings: Settings) -> None:
+    import torch
+
+    placement = place(plans, target, ties_head)
+    tensors = placement.tensors
+    placement = replace(
+        placement, tasks=[_with_snapshots(task, tensors) for task in placement.tasks]
+    )
+    check_exact_tensors(placement.tasks)
+    try:
+        for device, tasks in placement.by_device().items():
+            with device_errors(device):
+                execute(tasks, tensors, replace(settings, device=device))
+    except NonFiniteError as error:
+        raise NonFiniteError(f"{error} The target has been partly overwritten.") from None
+    finally:
+        torch.autograd.graph.increment_version(tensors)
+
+
+def check_exact_tensors(tasks: Sequence[Task]) -> None:
+    """Compare the tensors that must be equal, writing nothing. They are few and small."""
+    trials = []
+    for task in tasks:
+        exact = task.outputs["dtype"] == _cpu.BYTES
+        if task.plan.layout.width > 1 and exact.any():
+            trials.append(task.part(exact))
+            trials[-1].outputs["store"] = ABSENT
+    execute(trials, [], Settings())

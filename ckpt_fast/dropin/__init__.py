@@ -1,0 +1,1 @@
+"""Fast replacements for checkpoint helpers that projects carry their own copies of."""

@@ -1,0 +1,119 @@
+"""Interpolation between anchor checkpoints, for a strength slider."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ckpt_fast import dtypes
+from ckpt_fast.blending import loading
+from ckpt_fast.blending.alignment import align_exactly
+from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.blending.plan import Layout, Plan
+from ckpt_fast.caches import Cache
+from ckpt_fast.engine.backends import resolve_device
+from ckpt_fast.engine.settings import DeviceLike, Route, Settings
+from ckpt_fast.errors import ArgumentError, NonFiniteError, warn
+from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.methods.curve import fit
+from ckpt_fast.methods.inputs import is_list, number, numbers
+
+if TYPE_CHECKING:
+    import torch
+
+_ROUNDING = 4 * math.ulp(1.0)
+
+# The usual caller passes the same paths for every point of every image.
+_layouts: Cache[tuple[object, ...], Layout] = Cache(500_000, lambda layout: layout.inputs.size)
+
+
+def _layout(anchor_states: Sequence[Source]) -> Layout:
+    anchors = open_all(anchor_states)
+    if not all(isinstance(store, SourceFile) for a in anchors for store in a.catalog.stores):
+        return align_exactly(anchors).layout  # the cache would keep tensors alive
+    # While a safetensors file is unchanged, opening it gives the very same catalog.
+    key = tuple((anchor.label, anchor.catalog) for anchor in anchors)
+    return _layouts.get(key, lambda: align_exactly(anchors).layout)
+
+
+def neighbor_interpolate_states(
+    anchor_states: Sequence[Source],
+    query_point: float,
+    device: DeviceLike,
+    dtype: torch.dtype | None,
+    *,
+    check_finite: bool = True,
+    route: Route = "auto",
+) -> dict[str, torch.Tensor]:
+    """Piecewise linear, with anchor i of n at (i + 1) / n and an all-zero state at 0."""
+    point, layout = number(query_point, "query_point"), _layout(anchor_states)
+    count = layout.width
+    if not -_ROUNDING <= point <= (1 + 1 / count) * (1 + _ROUNDING):
+        raise ArgumentError(f"query_point must be from 0 to {1 + 1 / count:.6g}, not {point}")
+    line = fit([index / count for index in range(count + 1)], 1, count + 1)
+    weights = line.weights(min(max(point, 0), 1))[1:]
+    if not any(weights[1:]):
+        # With no other input, even a weight of zero takes its integer tensors from the first.
+        layout, weights = replace(layout, inputs=layout.inputs[:, :1]), weights[:1]
+    plan = Plan(layout, np.array([weights]))
+    target = None if dtype is None else dtypes.float_dtype(dtype)
+    return loading.state_dicts([([plan], target)], Settings(check_finite, device, route))[0]
+
+
+def bspline_interpolate_states(
+    anchor_states: Sequence[Source],
+    query_point: float | Sequence[float],
+    X: Sequence[float],
+    device: DeviceLike,
+    dtype: torch.dtype | None,
+    order: int = 3,
+    *,
+    check_finite: bool = True,
+    route: Route = "auto",
+) -> dict[str, torch.Tensor]:
+    """The value of scipy's make_interp_spline(X, anchors, k=order), also outside X.
+
+    A sequence of points adds a leading axis, and `dtype=None` gives float64.
+    """
+    layout = _layout(anchor_states)
+    spline = fit(X, order, layout.width, "X")
+    target = dtypes.F64 if dtype is None else dtypes.float_dtype(dtype)
+    settings = Settings(check_finite, device, route)
+    if is_list(query_point):
+        weights = [spline.weights(point) for point in numbers(query_point, "query_point")]
+        return loading.stacked(layout, weights, target, settings)
+    plan = Plan(layout, np.array([spline.weights(number(query_point, "query_point"))]))
+    return loading.state_dicts([([plan], target)], settings)[0]
+
+
+def lora_scale_states(
+    anchor_states: Sequence[Source],
+    query_point: float,
+    device: DeviceLike,
+    dtype: torch.dtype | None,
+) -> dict[str, torch.Tensor]:
+    """The first anchor's `projector.weight` tensors filled with 2 * query_point, and zero biases."""
+    import torch
+
+    scale, place = 2 * number(query_point, "query_point"), resolve_device(device)
+    if not is_list(anchor_states) or not len(anchor_states):
+        raise ArgumentError("anchor_states must be a list of one or more checkpoints")
+    first = Checkpoint(anchor_states[0])
+    catalog = first.catalog
+    states = {}
+    for name in sorted(name for name in catalog.names if "projector." in name):
+        if "projector.weight" in name or "projector.bias" in name:
+            own = catalog.dtype(catalog.rows[name]) if dtype is None else dtypes.float_dtype(dtype)
+            value = scale if "projector.weight" in name else 0.0
+            if abs(value) > torch.finfo(own.to_torch()).max:
+                raise NonFiniteError(f"{name!r} would be {value}, which is out of range for {own}")
+            states[name] = torch.full(
+                catalog.shape(name), value, dtype=own.to_torch(), device=place
+            )
+    if not states:
+        warn(f"{first.label} has no projector.weight or projector.bias tensors")
+    return states

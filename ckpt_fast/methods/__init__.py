@@ -1,0 +1,1 @@
+"""Ways to combine checkpoints. Each writes a plan and touches no tensor data."""

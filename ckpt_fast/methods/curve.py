@@ -1,0 +1,106 @@
+"""Interpolating B-splines through checkpoints."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckpt_fast import _cpu
+from ckpt_fast.blending.checkpoint import Source
+from ckpt_fast.blending.results import Batch, Blend
+from ckpt_fast.errors import ArgumentError
+from ckpt_fast.formats.files import Io
+from ckpt_fast.methods.inputs import aligned, number, numbers
+
+# Anchors closer than this share of the whole span make weights too large for an fp32 sum.
+_MIN_GAP = 1e-9
+
+
+def fit(at: Any, order: Any, anchors: int, what: str = "at") -> _cpu.Spline:
+    """The not-a-knot spline through anchors at some positions, as scipy's make_interp_spline."""
+    try:
+        order = operator.index(order)
+    except TypeError:
+        order = -1
+    if order < 0:
+        raise ArgumentError("order must be a whole number from 0 up")
+    positions = numbers(at, what)
+    if len(positions) != anchors:
+        raise ArgumentError(
+            f"{what} has the wrong length: {len(positions)} positions for {anchors} anchors"
+        )
+    if anchors <= order:
+        raise ArgumentError(f"order {order} needs at least {order + 1} anchors, not {anchors}")
+    scale = max(max(positions) - min(positions), 1e-4 * max(map(abs, positions)))
+    for left, right in zip(positions, positions[1:]):
+        if right == left:
+            raise ArgumentError(f"{what} has a repeated position: {left} is a duplicate")
+        if right < left:
+            raise ArgumentError(
+                f"{what} is unsorted: {right} follows {left}, but it must be increasing"
+            )
+        if right - left < _MIN_GAP * scale:
+            raise ArgumentError(
+                f"{what} has nearly repeated positions: {left} and {right} are too close"
+            )
+    return _cpu.Spline(positions, order)
+
+
+class Curve:
+    """A B-spline through some checkpoints, each of which it equals at its position in `at`.
+
+    By default they lie evenly on [0, 1], and order 1 joins them with straight lines.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        at: Sequence[float] | None = None,
+        order: int = 1,
+        *,
+        extrapolate: bool = False,
+        like: Source | None = None,
+        key: str | None = None,
+        io: Io = "auto",
+        factors: bool = False,
+    ) -> None:
+        self._alignment = aligned(sources, like, key, io, factors)
+        count = self._alignment.layout.width
+        evenly = [index / max(count - 1, 1) for index in range(count)]
+        self._spline = fit(evenly if at is None else at, order, count)
+        self.extrapolate = extrapolate
+
+    @property
+    def at(self) -> list[float]:
+        return self._spline.at
+
+    @property
+    def order(self) -> int:
+        return self._spline.order
+
+    def __repr__(self) -> str:
+        return f"Curve(at={self.at}, order={self.order})"
+
+    def weights(self, t: float, extrapolate: bool | None = None) -> list[float]:
+        """The weight of each anchor at `t`."""
+        t = number(t, "t")
+        if not (
+            self.extrapolate if extrapolate is None else extrapolate
+        ) and not self._spline.covers(t):
+            raise ArgumentError(
+                f"t = {t} is outside the anchors, which span {self.at[0]} to {self.at[-1]}. "
+                "Pass extrapolate=True (--extrapolate) to go beyond them"
+            )
+        return self._spline.weights(t)
+
+    def __call__(self, t: float, extrapolate: bool | None = None) -> Blend:
+        weights = np.array([self.weights(t, extrapolate)])
+        recipe = {"method": "bspline", "at": self.at, "order": self.order, "t": float(t)}
+        return Blend.weighted(self._alignment, weights, **recipe)
+
+    def sweep(self, points: Iterable[float], extrapolate: bool | None = None) -> Batch:
+        """The blends at many points, to compute in one pass over the anchors."""
+        return Batch(self(t, extrapolate) for t in numbers(points, "the points"))

@@ -1,0 +1,132 @@
+"""Settings that vary from tensor to tensor: by name pattern, and as a gradient over depth."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckpt_fast.dtypes import Flags, Floats
+from ckpt_fast.errors import ArgumentError, counted, listing
+from ckpt_fast.methods.inputs import is_list, number, numbers
+
+_LAYER = re.compile(r"(?:^|(?<=[./]))(\d+)(?=\.)", re.ASCII)
+
+
+class Layer(NamedTuple):
+    """A name such as `model.layers.3.mlp.weight`, split at its first number."""
+
+    stack: str
+    number: int
+    rest: str
+
+
+def layer_of(name: str) -> Layer | None:
+    found = _LAYER.search(name)
+    return Layer(name[: found.start()], int(found[1]), name[found.end() :]) if found else None
+
+
+def depths(names: Sequence[str]) -> Floats:
+    """Each tensor's place in its stack of layers, from 0 to 1. It is 0 outside the layers."""
+    layers = [layer_of(name) for name in names]
+    last: dict[str, int] = {}
+    for layer in filter(None, layers):
+        last[layer.stack] = max(last.get(layer.stack, 0), layer.number)
+    return np.array(
+        [0.0 if not x else x.number / last[x.stack] if last[x.stack] else 1.0 for x in layers]
+    )
+
+
+class Rule(NamedTuple):
+    pattern: str  # part of a name, in which * stands for any text
+    gradient: tuple[float, ...]  # evenly spaced over depth; one number is a constant
+
+
+Schedule = tuple[Rule, ...]  # the first rule that matches a tensor applies to it
+
+
+def schedule(setting: Any, what: str) -> Schedule:
+    """From a number, a gradient, {pattern: either}, or mergekit's [{filter, value}, ...]."""
+    if isinstance(setting, Mapping):
+        return tuple(Rule(str(key), _gradient(value, what)) for key, value in setting.items())
+    if is_list(setting) and any(isinstance(entry, Mapping) for entry in setting):
+        return tuple(_filter(entry, what) for entry in setting)
+    return (Rule("*", _gradient(setting, what)),)
+
+
+def _filter(entry: Any, what: str) -> Rule:
+    if not isinstance(entry, Mapping) or "value" not in entry or set(entry) - {"filter", "value"}:
+        raise ArgumentError(
+            f"each entry of {what} needs `value` and may have `filter`, not {entry!r:.80}"
+        )
+    pattern = entry.get("filter")
+    return Rule("*" if pattern is None else str(pattern), _gradient(entry["value"], what))
+
+
+def _gradient(value: Any, what: str) -> tuple[float, ...]:
+    points = numbers(value, what) if is_list(value) else [number(value, what)]
+    if not points:
+        raise ArgumentError(f"{what} is an empty list")
+    return tuple(points)
+
+
+def as_json(rules: Schedule) -> Any:
+    values = [
+        rule.gradient[0] if len(rule.gradient) == 1 else list(rule.gradient) for rule in rules
+    ]
+    if len(rules) == 1 and rules[0].pattern == "*":
+        return values[0]
+    return [{"filter": rule.pattern, "value": value} for rule, value in zip(rules, values)]
+
+
+class Tensors:
+    """The tensors that schedules are resolved over."""
+
+    def __init__(self, names: Sequence[str], positions: Floats | None = None) -> None:
+        self.names, self._positions = names, positions
+        self._matches: dict[str, Flags] = {}
+
+    @cached_property
+    def positions(self) -> Floats:
+        return depths(self.names) if self._positions is None else self._positions
+
+    def matching(self, pattern: str) -> Flags:
+        if pattern not in self._matches:
+            search = re.compile(".*".join(map(re.escape, pattern.strip("*").split("*")))).search
+            self._matches[pattern] = np.array(
+                [bool(search(name)) for name in self.names], dtype=bool
+            )
+        return self._matches[pattern]
+
+    def resolve(self, rules: Schedule, what: str) -> Floats:
+        """The value for each tensor, or just one value if the first rule gives it to them all."""
+        if rules and rules[0].pattern == "*" and len(rules[0].gradient) == 1:
+            return np.array(rules[0].gradient)
+        values = np.full(len(self.names), np.nan)
+        for pattern, gradient in rules:
+            chosen = np.isnan(values) & self.matching(pattern)
+            stops = np.linspace(0, 1, len(gradient))
+            values[chosen] = (
+                np.interp(self.positions[chosen], stops, gradient) if gradient[1:] else gradient
+            )
+        if unset := [self.names[row] for row in np.flatnonzero(np.isnan(values))]:
+            raise ArgumentError(
+                f"{what} is not set for {counted(len(unset), 'tensor')}:{listing(unset, 5)}\n"
+                "Add a value that applies to all the rest."
+            )
+        return values
+
+    def columns(self, schedules: Sequence[Schedule], what: str) -> Floats:
+        """[T, K], or [1, K] if no value varies."""
+        return np.column_stack(
+            np.broadcast_arrays(*(self.resolve(rules, what) for rules in schedules))
+        )
+
+    def unused(self, schedules: Sequence[Schedule]) -> list[str]:
+        patterns = dict.fromkeys(rule.pattern for rules in schedules for rule in rules)
+        return [
+            pattern for pattern in patterns if pattern != "*" and not self.matching(pattern).any()
+        ]
