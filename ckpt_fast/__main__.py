@@ -1,0 +1,3 @@
+from ckpt_fast.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `ckpt-fast` command."""

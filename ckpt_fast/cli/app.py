@@ -1,0 +1,63 @@
+"""The entry point: results go to stdout, and notes and errors to stderr."""
+
+from __future__ import annotations
+
+import io
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from ckpt_fast.cli import blending
+from ckpt_fast.cli.terminal import notice
+from ckpt_fast.errors import CheckpointError, CheckpointWarning
+from ckpt_fast.version import VERSION
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (blending.blend, blending.interpolate, blending.convert):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ckpt-fast {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Load, hash, summarize and blend model checkpoints."""
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    notice(f"{'note' if category is CheckpointWarning else 'warning'}: {message}")
+
+
+def main() -> None:
+    # A scheduler's polite kill gets the same clean-up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", CheckpointWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(prog_name="ckpt-fast")
+        except CheckpointError as error:
+            notice(f"error: {error}")
+            sys.exit(1)

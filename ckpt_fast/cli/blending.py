@@ -1,0 +1,147 @@
+"""The commands that write weighted sums."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ckpt_fast.cli.options import (
+    Destination,
+    Factors,
+    IoMode,
+    Key,
+    Like,
+    OneSource,
+    Sources,
+    Writer,
+    parse_numbers,
+    split_list,
+    writes,
+)
+from ckpt_fast.errors import ArgumentError
+from ckpt_fast.methods import linear
+from ckpt_fast.methods.curve import Curve
+from ckpt_fast.methods.inputs import number
+
+
+def _parse_weights(text: str) -> list[list[float]]:
+    return [[number(stop, "a weight") for stop in part.split(":")] for part in split_list(text)]
+
+
+@writes
+def blend(
+    writer: Writer,
+    sources: Sources,
+    output: Destination,
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            help="One for each source, used as given: 0.3,0.7. 1:0,0:1 are gradients over the layers."
+        ),
+    ] = None,
+    weights_for: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=WEIGHTS", help="For tensors whose names match: mlp=0,1. Repeatable."
+        ),
+    ] = None,
+    like: Like = None,
+    key: Key = None,
+    io: IoMode = "auto",
+    factors: Factors = False,
+) -> None:
+    """Write the weighted sum of checkpoints. The weights are equal by default."""
+    rules: dict[str, Any] = {}
+    for rule in weights_for or []:
+        pattern, equals, values = rule.rpartition("=")
+        if not equals:
+            raise ArgumentError(
+                f"--weights-for takes PATTERN=WEIGHTS, such as mlp=0.2,0.8, not {rule!r}"
+            )
+        rules.setdefault(pattern.strip(), _parse_weights(values))
+    equal = [1 / len(sources)] * len(sources)
+    rules.setdefault("*", equal if weights is None else _parse_weights(weights))
+    writer.write(
+        [linear.blend(sources, rules, like=like, key=key, io=io, factors=factors)], [output]
+    )
+
+
+@writes
+def interpolate(
+    writer: Writer,
+    sources: Sources,
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", help="A path in which {t} is the point and {i} its number."),
+    ],
+    at: Annotated[
+        str | None, typer.Option(help="The anchors' positions; by default evenly on [0, 1].")
+    ] = None,
+    order: Annotated[int, typer.Option(help="1 is piecewise linear, and 3 cubic.")] = 1,
+    points: Annotated[str | None, typer.Option(help="Where to evaluate: .25,.5")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=2, max=100_000, help="This many points, from the first anchor to the last."
+        ),
+    ] = None,
+    extrapolate: Annotated[
+        bool, typer.Option("--extrapolate", help="Allow points outside the anchors.")
+    ] = False,
+    like: Like = None,
+    key: Key = None,
+    io: IoMode = "auto",
+    factors: Factors = False,
+) -> None:
+    """Write points of a B-spline through checkpoints, reading each checkpoint once."""
+    if (points is None) == (steps is None):
+        raise ArgumentError("give either --points or --steps")
+    positions = None if at is None else parse_numbers(at, "--at")
+    curve = Curve(
+        sources,
+        positions,
+        order,
+        extrapolate=extrapolate,
+        like=like,
+        key=key,
+        io=io,
+        factors=factors,
+    )
+    if points is None:
+        values = np.linspace(curve.at[0], curve.at[-1], steps or 0).tolist()
+    else:
+        values = parse_numbers(points, "--points")
+    paths = [_fill_in(output, t, index) for index, t in enumerate(values)]
+    if len(set(paths)) < len(paths):
+        raise ArgumentError(
+            "each point needs a path of its own: put {t} or {i} in --output, as in 'out/{t}'"
+        )
+    writer.prepare(paths)
+    writer.write(curve.sweep(values), paths)
+
+
+def _fill_in(pattern: str, t: float, index: int) -> str:
+    def value(field: re.Match[str]) -> str:
+        try:
+            return format(t, field[2] or "g") if field[1] == "t" else format(index, field[2] or "d")
+        except ValueError as error:
+            raise ArgumentError(f"cannot use {field[0]} in --output: {error}") from None
+
+    return re.sub(r"\{([ti])(?::([^{}]*))?\}", value, pattern)
+
+
+@writes
+def convert(
+    writer: Writer, source: OneSource, output: Destination, key: Key = None, io: IoMode = "auto"
+) -> None:
+    """Write a checkpoint in another format, dtype or shard size."""
+    # A cast has to see through fp8 scales; without one, every tensor is copied as it is.
+    result = (
+        linear.blend([source], key=key, io=io)
+        if writer.dtype
+        else linear.copy(source, key=key, io=io)
+    )
+    writer.write([result], [output])

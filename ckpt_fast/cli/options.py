@@ -1,0 +1,137 @@
+"""Options that several commands share, and the writing of their results."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from ckpt_fast.blending import preview, saving
+from ckpt_fast.blending.outputs import Output, output_path
+from ckpt_fast.blending.results import DEFAULT_SHARD_SIZE, Batch, Blend
+from ckpt_fast.cli.terminal import print_table, progress_bar
+from ckpt_fast.engine.settings import Route, Settings
+from ckpt_fast.errors import counted, printable
+from ckpt_fast.formats.files import Io
+from ckpt_fast.formats.publish import restore
+from ckpt_fast.methods.inputs import number
+from ckpt_fast.sizes import format_size, parse_size
+
+_SOURCE_HELP = "Files, model directories or hf://org/name."
+OneSource = Annotated[str, typer.Argument(help=_SOURCE_HELP, show_default=False)]
+Sources = Annotated[list[str], typer.Argument(help=_SOURCE_HELP, show_default=False)]
+Destination = Annotated[
+    str, typer.Option("--output", "-o", help="A model directory, or a .safetensors or .pt file.")
+]
+Like = Annotated[
+    str | None, typer.Option(help="The model whose names, extra tensors and side files to take.")
+]
+Key = Annotated[str | None, typer.Option(help="Which dict of a training checkpoint to read.")]
+IoMode = Annotated[Io, typer.Option("--io", help="How files are read.")]
+Factors = Annotated[
+    bool,
+    typer.Option("--factors", help="Blend LoRA factors separately, as suits one training run."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def parse_numbers(text: str, what: str) -> list[float]:
+    return [number(part, f"each of {what}") for part in split_list(text)]
+
+
+def split_list(text: str) -> list[str]:
+    return re.split(r"\s*,\s*|\s+", text.strip().strip("[]()").strip().removesuffix(","))
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The options of every command that writes checkpoints."""
+
+    dtype: Annotated[
+        str | None, typer.Option(help="For floats: fp64, fp32, bf16, fp16, fp8_e4m3fn or fp8_e5m2.")
+    ] = None
+    max_shard_size: Annotated[str, typer.Option(help="For a directory's files.")] = (
+        DEFAULT_SHARD_SIZE
+    )
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")] = (
+        False
+    )
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the weights, sizes and files; write nothing.")
+    ] = False
+    check_finite: Annotated[
+        bool, typer.Option(help="Refuse NaN, infinite and out-of-range results.")
+    ] = True
+    device: Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")] = "cpu"
+    route: Annotated[Route, typer.Option(help="On CUDA: force the GPU kernel, or the CPU.")] = (
+        "auto"
+    )
+    memory: Annotated[str, typer.Option(help="The memory to stay within.")] = "400MB"
+
+    def prepare(self, paths: Sequence[str]) -> None:
+        """Undo a killed overwrite before any input is opened, since the output may be one."""
+        if not self.dry_run:
+            for path in paths:
+                restore(output_path(path))
+
+    def write(self, blends: Sequence[Blend], paths: Sequence[str]) -> None:
+        self.write_outputs(Batch(blends).outputs(paths, self.dtype, self.max_shard_size))
+
+    def write_outputs(self, outputs: Sequence[Output]) -> None:
+        settings = Settings(
+            self.check_finite, self.device, self.route, memory=parse_size(self.memory)
+        )
+        if self.dry_run:
+            saving.check_outputs(outputs, self.force)
+            _print_preview(outputs)
+            return
+        sizes = [sum(output.file_sizes().values()) for output in outputs]
+        with progress_bar() as progress:
+            saving.save(outputs, settings, self.force, progress)
+        for output, size in zip(outputs, sizes):
+            print(
+                f"wrote {printable(output.path)} ({counted(len(output.codes), 'tensor')}, {format_size(size)})"
+            )
+
+
+def writes(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command Writer's options, and pass them to it as its `writer` argument."""
+    shared = inspect.signature(Writer, eval_str=True).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+
+    @functools.wraps(command)
+    def with_writer(**arguments: Any) -> None:
+        writer = Writer(**{name: arguments.pop(name) for name in shared})
+        if "output" in arguments:
+            writer.prepare([arguments["output"]])
+        command(writer=writer, **arguments)
+
+    hints = inspect.get_annotations(Writer, eval_str=True)
+    parameters = [parameter for name, parameter in own.items() if name != "writer"]
+    parameters += [parameter.replace(annotation=hints[name]) for name, parameter in shared.items()]
+    with_writer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_writer.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_writer
+
+
+def _print_preview(outputs: Sequence[Output]) -> None:
+    for output in outputs:
+        print(printable(output.path))
+        for plan in output.model.plans:
+            inputs = ", ".join(map(printable, plan.layout.labels[: plan.layout.width]))
+            print(f"  {output.model.recipe['method']} of {inputs}")
+            print_table(list(zip(plan.layout.names, preview.settings(plan))), indent="    ")
+        print("  files")
+        print_table(
+            [(n, format_size(size)) for n, size in output.file_sizes().items()], "<>", "    "
+        )
+    read = preview.bytes_read([plan for output in outputs for plan in output.model.plans])
+    written = sum(sum(output.file_sizes().values()) for output in outputs)
+    print(
+        f"would read {format_size(read)} ({read:,} bytes) and write {format_size(written)} ({written:,} bytes)"
+    )

@@ -1,0 +1,57 @@
+"""Writing to the terminal. Text that came from a file is never markup or an escape sequence."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ckpt_fast.blending.saving import ByteProgress
+from ckpt_fast.errors import printable
+
+
+def notice(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[object]], align: str = "", indent: str = "  ") -> None:
+    """`align` has < or > for each column. Lines are never wrapped, so that grep finds names."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    lines = []
+    for row in cells:
+        padded = []
+        for cell, width, side in zip(row, widths, align.ljust(len(row), "<")):
+            gap = " " * (width - cell_len(cell))
+            padded.append(cell + gap if side == "<" else gap + cell)
+        lines.append((indent + "  ".join(padded)).rstrip())
+    if lines:
+        print("\n".join(lines))
+
+
+@contextmanager
+def progress_bar() -> Iterator[ByteProgress | None]:
+    """Bytes, rate and time left, if stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
