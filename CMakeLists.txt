@@ -49,3 +49,30 @@ elseif(REQUIRE_EMULATORS AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 else()
   message(NOTICE "Skipping the NEON and pre-AVX tests: they need qemu-user and g++-aarch64-linux-gnu")
 endif()
+
+add_executable(gpu_body tests/native/gpu_body_test.cpp tests/native/emulator.cpp)
+target_link_libraries(gpu_body sanitized_engine)
+add_test(NAME gpu_body COMMAND gpu_body)
+
+# These need a compiler but no GPU. The flags are the ones that users' builds get.
+find_program(NVCC nvcc)
+find_package(Python3 COMPONENTS Interpreter)
+if(NVCC AND Python3_FOUND)
+  execute_process(
+    COMMAND ${Python3_EXECUTABLE} -c
+      "import runpy; print(*runpy.run_path('ckpt_fast/engine/cuda/toolchain.py')['NVCC_FLAGS'], sep=';', end='')"
+    WORKING_DIRECTORY ${CMAKE_SOURCE_DIR} OUTPUT_VARIABLE NVCC_FLAGS COMMAND_ERROR_IS_FATAL ANY)
+  set(COMPILE ${NVCC} ${NVCC_FLAGS} -Werror all-warnings -I${CMAKE_SOURCE_DIR}/csrc
+      ${CMAKE_SOURCE_DIR}/csrc/cuda/kernel.cu)
+  foreach(arch 80 90 100)
+    add_test(NAME no_spills_sm_${arch} COMMAND ${COMPILE} -c -o sm_${arch}.o -arch=sm_${arch}
+      -Xptxas=-warn-spills,-warn-lmem-usage,-Werror)
+  endforeach()
+  foreach(access ld st)
+    add_test(NAME wide_${access}_in_ptx COMMAND ${COMPILE} -ptx -o - -arch=sm_90)
+    set_tests_properties(wide_${access}_in_ptx PROPERTIES
+      PASS_REGULAR_EXPRESSION "${access}(\\.global)?\\.v4\\.[ub]32")
+  endforeach()
+else()
+  message(NOTICE "Skipping the CUDA compile checks: nvcc is not on PATH")
+endif()

@@ -12,6 +12,8 @@ MASK: np.dtype[Any]
 SUMMARY: np.dtype[Any]
 RANGE: np.dtype[Any]
 BIN: np.dtype[Any]
+BLOCK_TASK: np.dtype[Any]
+LAUNCH: np.dtype[Any]
 
 F64: int
 F32: int
@@ -35,6 +37,7 @@ UNEQUAL: int
 FAULT_INPUT_SHIFT: int
 FAULT_ELEMENT_SHIFT: int
 MAX_INPUTS: int
+BLOCK_ELEMENTS: int
 
 def isas() -> list[str]: ...
 
@@ -62,6 +65,7 @@ class Pass:
 class Spline:
     def __init__(self, at: Sequence[float], order: int) -> None: ...
     def weights(self, t: float) -> list[float]: ...
+    def from_f32(self, t: float, /) -> float: ...
     def covers(self, t: float) -> bool: ...
     @property
     def at(self) -> list[float]: ...
@@ -79,9 +83,9 @@ class Mapping:
     @property
     def size(self) -> int: ...
 
-class Block:
+# Not really a bytearray, but a writable buffer, which typing has no name for before Python 3.12.
+class Block(bytearray):
     def __init__(self, size: int, /) -> None: ...
-    def __buffer__(self, flags: int, /) -> memoryview: ...
     @staticmethod
     def pooled_bytes() -> int: ...
     @staticmethod

@@ -51,6 +51,14 @@ CKPT_INLINE bool covers(const Spline& spline, double t) {
   return (t >= first && t <= last) || is_near(t, first) || is_near(t, last);
 }
 
+// An fp32 t means the anchor that rounds to it, if there is one.
+CKPT_INLINE double from_f32(const Spline& spline, float t) {
+  for (int k = 0; k < spline.anchors; ++k) {
+    if (float(spline.at[k]) == t) return spline.at[k];
+  }
+  return t;
+}
+
 // Writes one weight per anchor. `scratch` has room for order + 1 values.
 CKPT_INLINE void spline_weights(const Spline& spline, double t, double* weights, double* scratch) {
   for (int k = 0; k < spline.anchors; ++k) weights[k] = 0;

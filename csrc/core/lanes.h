@@ -15,10 +15,13 @@
 
 #ifdef __CUDA_ARCH__
 #define CKPT_UNROLL _Pragma("unroll")
+#define CKPT_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define CKPT_UNROLL
+#define CKPT_NO_UNROLL
 #else
 #define CKPT_UNROLL _Pragma("GCC unroll 16")
+#define CKPT_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace ckpt {

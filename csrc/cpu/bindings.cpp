@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "core/launch.h"
 #include "cpu/memory.h"
 #include "cpu/run.h"
 #include "cpu/spline.h"
@@ -149,6 +150,11 @@ void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Masses, whole, kept);
   PYBIND11_NUMPY_DTYPE(Range, slot, low, high, shift);
   PYBIND11_NUMPY_DTYPE(Bin, count, bits);
+  PYBIND11_NUMPY_DTYPE(BlockTask, job, chunk);
+  PYBIND11_NUMPY_DTYPE(Launch, jobs, inputs, weights, masks, tasks, faults, job_count, blocks,
+                       general, anchors, order, extrapolate, spline, t_address, t, t_dtype);
+  module.attr("BLOCK_TASK") = py::dtype::of<BlockTask>();
+  module.attr("LAUNCH") = py::dtype::of<Launch>();
   module.attr("CUT") = py::dtype::of<Cut>();
   module.attr("MASK") = py::dtype::of<Mask>();
   module.attr("SUMMARY") = py::dtype::of<Summary>();
@@ -176,6 +182,7 @@ void bind_table(py::module_& module) {
       {"UNEQUAL", kUnequal},
       {"FAULT_INPUT_SHIFT", kFaultInputShift},
       {"FAULT_ELEMENT_SHIFT", kFaultElementShift},
+      {"BLOCK_ELEMENTS", kBlockElements},
       {"MAX_INPUTS", kMaxInputs},
   };
   for (const auto& [name, value] : constants) module.attr(name) = value;
@@ -204,6 +211,7 @@ void bind_spline(py::module_& module) {
   py::class_<FittedSpline>(module, "Spline")
       .def(py::init<std::vector<double>, int>(), "at"_a, "order"_a)
       .def("weights", &FittedSpline::weights, "t"_a)
+      .def("from_f32", [](const FittedSpline& self, float t) { return from_f32(self.view(), t); })
       .def("covers", &FittedSpline::covers, "t"_a)
       .def_readonly("at", &FittedSpline::at)
       .def_readonly("order", &FittedSpline::order)
