@@ -5,6 +5,7 @@ Importing this package imports neither torch nor scipy.
 
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.blending.results import Batch, Blend
+from ckpt_fast.blending.slider import Slider
 from ckpt_fast.caches import release_memory
 from ckpt_fast.dropin.interpolate import (
     bspline_interpolate_states,

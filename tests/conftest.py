@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import ckpt_fast as cf
 from ckpt_fast import _cpu
 from ckpt_fast.formats import hub
+from tests.lazy_gpu import LazyGpu, compile_emulator
 
 settings.register_profile(
     "quick",
@@ -24,9 +25,31 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+@pytest.fixture(scope="session")
+def emulate(tmp_path_factory):
+    return compile_emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def lazy_gpu(emulate, monkeypatch):
+    """Sends everything that names a device, the CPU too, through the GPU code and its double."""
+    gpu = LazyGpu(emulate)
+
+    def gpu_for(settings):
+        return None if settings.route == "cpu" else gpu
+
+    monkeypatch.setattr("ckpt_fast.engine.backends.gpu_for", gpu_for)
+    monkeypatch.setattr("ckpt_fast.blending.slider.gpu_for", gpu_for)
+    return gpu
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=NO_GPU)])
 def device(request):
-    return request.param
+    """A test that takes this runs on each back end."""
+    if request.param != "emulated":
+        return request.param
+    request.getfixturevalue("lazy_gpu")
+    return "cpu"
 
 
 @pytest.fixture(params=_cpu.isas())

@@ -75,7 +75,7 @@ class Pairing:
         own, other = self.model.label, self.input.label
         misfits = [
             f"{ours.names[row]}  {_form(ours, row)} against {_form(theirs, self.rows[row])}"
-            for row in np.flatnonzero(self.misfits())
+            for row in np.flatnonzero(self.misfits()).tolist()
         ]
         lists = {
             f"in {own} but not in {other}": _described(ours, self.missing().tolist()),
@@ -256,7 +256,7 @@ def _shared_lengths(pairings: Sequence[Pairing], notes: list[str]) -> Ints:
         misfits = np.flatnonzero(pairing.misfits())
         sizes = [embeddings.vocabulary_size(side) for side in (catalog, theirs) if len(misfits)]
         resized = False
-        for row in misfits:
+        for row in misfits.tolist():
             ours, other = catalog.shapes[row], theirs.shapes[pairing.rows[row]]
             floats = catalog.dtype(row).kind == theirs.dtype(pairing.rows[row]).kind == "float"
             by_token = floats and [*ours[:1], *other[:1]] == sizes and ours[1:] == other[1:]
@@ -276,7 +276,7 @@ def _shared_lengths(pairings: Sequence[Pairing], notes: list[str]) -> Ints:
     if whole := np.flatnonzero((blended == 0) & (lengths > 0)).tolist():
         kept = listing(_described(catalog, whole), 12)
         notes.append(f"kept {counted(len(whole), 'tensor')} from {model.label}, unblended:{kept}")
-    for row in np.flatnonzero((blended > 0) & (blended < lengths)):
+    for row in np.flatnonzero((blended > 0) & (blended < lengths)).tolist():
         shared = blended[row] * catalog.shapes[row][0] // lengths[row]
         notes.append(
             f"blended the first {shared:,} rows of {catalog.names[row]!r}; the rest are {model.label}'s"

@@ -34,12 +34,13 @@ def conflicts(a: Checkpoint, b: Checkpoint) -> list[Conflict]:
     found = list(_differences("config.json", a.config, b.config))
     if a.origin.directory is None or b.origin.directory is None:
         return found
-    generation = [_side_file(model, "generation_config.json") for model in (a, b)]
-    found += _differences("generation_config.json", *generation)
-    tokenizers = [_side_file(model, "tokenizer_config.json") for model in (a, b)]
-    found += _differences("tokenizer_config.json", *map(_special_tokens, tokenizers))
+    for name, chosen in (
+        ("generation_config.json", dict),
+        ("tokenizer_config.json", _special_tokens),
+    ):
+        found += _differences(name, chosen(_side_file(a, name)), chosen(_side_file(b, name)))
     ours, theirs = chat_template(a), chat_template(b)
-    if all(tokenizers) and ours != theirs:
+    if ours != theirs and all(_side_file(model, "tokenizer_config.json") for model in (a, b)):
         found.append(Conflict("tokenizer_config.json", "chat_template", ours, theirs))
     return found
 

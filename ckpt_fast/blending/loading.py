@@ -73,4 +73,4 @@ def stacked(
 
 def load_tensors(catalog: Catalog) -> dict[str, torch.Tensor]:
     """Copies of a catalog's tensors on the CPU."""
-    return state_dicts([([copy_plan(catalog, "the checkpoint")], None)], Settings())[0]
+    return state_dicts([([copy_plan(catalog, "the checkpoint")], None)], Settings(route="cpu"))[0]

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from ckpt_fast.blending.loading import state_dicts
 from ckpt_fast.blending.outputs import Output
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
-from ckpt_fast.engine.backends import resolve_device
+from ckpt_fast.engine.backends import device_errors, resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.errors import ArgumentError, file_errors
 from ckpt_fast.formats import publish, torch_files
@@ -65,7 +65,8 @@ def save(
         )
         total = sum(job.size for job in jobs)
         report = (lambda share: progress(round(share * total), total)) if progress else None
-        write_shards(jobs, replace(settings, streaming=True), report)
+        with device_errors(settings.device):
+            write_shards(jobs, replace(settings, streaming=True), report)
         for output, stage in zip(outputs, stages):
             _stage_the_rest(output, stage, settings)
         # Publishing one output may replace an input of the next, so all are checked first.

@@ -48,7 +48,7 @@ def write_shards(
     total, done, begin = sum(job.size for job in jobs), 0, 0
     started = np.zeros(len(jobs), dtype=bool)
     for end in np.unique(last).tolist():
-        for number in np.flatnonzero(~started & (first < max(end, 1))):
+        for number in np.flatnonzero(~started & (first < max(end, 1))).tolist():
             _create(files[number], jobs[number].header)
             started[number] = True
         live = [
@@ -59,7 +59,7 @@ def write_shards(
         execute(
             parts, files, settings, tables.portion(progress, done / total, (done + size) / total)
         )
-        for number in np.flatnonzero(last == end):
+        for number in np.flatnonzero(last == end).tolist():
             with file_errors(jobs[number].path):
                 publish.sync(Path(files[number].path))
                 publish.move(Path(files[number].path), jobs[number].path)

@@ -55,7 +55,7 @@ def tensors_of(target: Target) -> dict[str, torch.Tensor]:
 
     if isinstance(target, torch.nn.Module):
         # state_dict hooks may return copies, which it would do no good to write to.
-        own = dict(target.named_parameters(remove_duplicate=False))
+        own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
         own.update(target.named_buffers(remove_duplicate=False))
         return own
     if not isinstance(target, Mapping) or hasattr(target, "catalog"):
@@ -143,7 +143,7 @@ def _same_result(a: tuple[Plan, int], b: tuple[Plan, int]) -> bool:
     return len(inputs[0]) == len(inputs[1]) and first_difference(*inputs) is None
 
 
-def overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
+def _overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
     """The stores of a task whose memory is among that of `tensors`.
 
     With `spare_own`, a store is not listed if it is the very tensor that it alone goes into: each
@@ -188,10 +188,10 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _with_snapshots(task: Task, tensors: Sequence[torch.Tensor]) -> Task:
+def with_snapshots(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> Task:
     """The task, reading copies of the inputs that the run would overwrite too early."""
     layout = task.plan.layout
-    if not (endangered := overwritten(task, tensors, spare_own=True)):
+    if not (endangered := _overwritten(task, tensors, spare_own)):
         return task
     stores = list(layout.stores)
     for number in endangered:
@@ -205,7 +205,7 @@ def write_into(plans: Sequence[Plan], target: Target, ties_head: bool, settings:
     placement = place(plans, target, ties_head)
     tensors = placement.tensors
     placement = replace(
-        placement, tasks=[_with_snapshots(task, tensors) for task in placement.tasks]
+        placement, tasks=[with_snapshots(task, tensors, spare_own=True) for task in placement.tasks]
     )
     check_exact_tensors(placement.tasks)
     try:
@@ -226,4 +226,4 @@ def check_exact_tensors(tasks: Sequence[Task]) -> None:
         if task.plan.layout.width > 1 and exact.any():
             trials.append(task.part(exact))
             trials[-1].outputs["store"] = ABSENT
-    execute(trials, [], Settings())
+    execute(trials, [], Settings(route="cpu"))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.cli import blending
+from ckpt_fast.cli import blending, doctor
 from ckpt_fast.cli.terminal import notice
 from ckpt_fast.errors import CheckpointError, CheckpointWarning
 from ckpt_fast.version import VERSION
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (blending.blend, blending.interpolate, blending.convert):
+for command in (blending.blend, blending.interpolate, blending.convert, doctor.doctor):
     app.command()(command)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from ckpt_fast.arguments import number
 from ckpt_fast.cli.options import (
     Destination,
     Factors,
@@ -24,7 +25,6 @@ from ckpt_fast.cli.options import (
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.curve import Curve
-from ckpt_fast.methods.inputs import number
 
 
 def _parse_weights(text: str) -> list[list[float]]:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ckpt_fast.arguments import number
 from ckpt_fast.blending import preview, saving
 from ckpt_fast.blending.outputs import Output, output_path
 from ckpt_fast.blending.results import DEFAULT_SHARD_SIZE, Batch, Blend
@@ -19,7 +20,6 @@ from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import counted, printable
 from ckpt_fast.formats.files import Io
 from ckpt_fast.formats.publish import restore
-from ckpt_fast.methods.inputs import number
 from ckpt_fast.sizes import format_size, parse_size
 
 _SOURCE_HELP = "Files, model directories or hf://org/name."

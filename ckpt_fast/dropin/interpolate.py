@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ckpt_fast import dtypes
+from ckpt_fast.arguments import is_list, number, numbers
 from ckpt_fast.blending import loading
 from ckpt_fast.blending.alignment import align_exactly
 from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
@@ -20,7 +21,6 @@ from ckpt_fast.engine.settings import DeviceLike, Route, Settings
 from ckpt_fast.errors import ArgumentError, NonFiniteError, warn
 from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.methods.curve import fit
-from ckpt_fast.methods.inputs import is_list, number, numbers
 
 if TYPE_CHECKING:
     import torch

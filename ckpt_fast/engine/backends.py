@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING, Protocol
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import DeviceLike, Settings
 from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Work
-from ckpt_fast.errors import ArgumentError, DeviceError
+from ckpt_fast.errors import ArgumentError, DeviceError, warn
 
 if TYPE_CHECKING:
     import torch
+
+    from ckpt_fast.engine.cuda.device import Gpu
 
 
 class Backend(Protocol):
@@ -21,7 +24,49 @@ class Backend(Protocol):
 
 
 def open_backend(stores: Sequence[AnyStore], settings: Settings) -> Backend:
-    return Host(stores, settings)
+    """On the CPU route, results reach any other device through torch's copies."""
+    gpu = gpu_for(settings)
+    if gpu is None:
+        return Host(stores, settings)
+    from ckpt_fast.engine.cuda.streaming import Streamer
+
+    return Streamer(gpu, stores, settings)
+
+
+def gpu_for(settings: Settings) -> Gpu | None:
+    """The GPU whose kernel does the work, or None for the CPU route. Devices are resolved ones."""
+    device = settings.device
+    if isinstance(device, str | int) or device.type != "cuda":
+        if settings.route == "kernel":
+            raise ArgumentError(f"route='kernel' needs a CUDA device, not {device}")
+        return None
+    import logging
+
+    gpu = None if settings.route == "cpu" else open_gpu(device)
+    if isinstance(gpu, DeviceError):
+        if settings.route == "kernel":
+            raise DeviceError(str(gpu))
+        _say_once(f"mixing on the CPU and uploading the result, because {gpu}")
+        gpu = None
+    logging.getLogger("ckpt_fast").debug("route to %s: %s", device, "kernel" if gpu else "cpu")
+    return gpu
+
+
+@functools.cache
+def open_gpu(device: torch.device) -> Gpu | DeviceError:
+    """A GPU whose kernel has passed its check, or the reason that there is none."""
+    from ckpt_fast.engine.cuda import build, self_check
+    from ckpt_fast.engine.cuda.device import Gpu
+
+    try:
+        gpu = Gpu(device, build.load())
+        self_check.check(gpu)
+    except DeviceError as error:
+        return error
+    return gpu
+
+
+_say_once = functools.cache(warn)
 
 
 def resolve_device(device: DeviceLike | None) -> torch.device:
@@ -37,7 +82,7 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
     except (RuntimeError, TypeError):
         raise ArgumentError(f"{device!r} is not a device; use cpu, cuda or cuda:N") from None
     if found.type != "cuda":
-        return found
+        return torch.device("cpu") if found.type == "cpu" else _usable(found)
     if not torch.cuda.is_available():
         reason = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
         raise DeviceError(f"cannot use {found}: {reason}")
@@ -49,13 +94,23 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-@contextmanager
-def device_errors(device: torch.device) -> Iterator[None]:
+def _usable(device: torch.device) -> torch.device:
     import torch
 
     try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise DeviceError(f"cannot use {device}: {str(error).partition('.')[0]}") from None
+
+
+@contextmanager
+def device_errors(device: DeviceLike) -> Iterator[None]:
+    try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # By name, since a run on the CPU has not imported torch.
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
         raise DeviceError(
             f"{device} is out of memory. Use a narrower dtype, write into existing tensors with "
             "into(), or save to files"

@@ -29,7 +29,7 @@ class Host:
     """Some stores as the CPU sees them. Two more after them are its staging buffers."""
 
     def __init__(self, stores: Sequence[AnyStore], settings: Settings) -> None:
-        self.stores, self.settings = stores, settings
+        self.stores, self.settings = list(stores), settings
         self._files: list[tuple[int, bytes, bool]] = []
         self._staged = np.zeros(len(stores), dtype=bool)
         self._buffers = [np.empty(0, np.uint8)] * 2
@@ -45,7 +45,7 @@ class Host:
             elif type(store) is np.ndarray:
                 addresses[index], sizes[index] = store.ctypes.data, store.nbytes
             else:
-                addresses[index], sizes[index] = _address(store), store.nbytes  # type: ignore[arg-type]
+                addresses[index], sizes[index] = host_address(store), store.nbytes  # type: ignore[arg-type]
                 if not addresses[index] and sizes[index]:
                     self._staged[index] = True
         self._mappings = memory.map_files(list(to_map.values()))
@@ -56,6 +56,10 @@ class Host:
                 addresses[index] = mapping.address
         self._extents = np.empty(len(addresses), _cpu.EXTENT)
         self._extents["address"], self._extents["size"] = addresses, sizes
+
+    def replace_store(self, index: int, array: Bytes) -> None:
+        self.stores[index] = array
+        self._extents[index] = array.ctypes.data, array.nbytes
 
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         strict = self.settings.check_finite
@@ -128,7 +132,7 @@ def _is_mapped(file: SourceFile, settings: Settings) -> bool:
     return file.io == "mmap" or (file.io == "auto" and not settings.streaming)
 
 
-def _address(store: torch.Tensor | Computed) -> int:
+def host_address(store: torch.Tensor | Computed) -> int:
     """0 unless the store's bytes lie in order in host memory."""
     if isinstance(store, Computed) or not (store.is_cpu and is_plain(store)):
         return 0

@@ -177,8 +177,8 @@ def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
         if all(offset is None for offset in offsets):
             return catalog_of_tensors(mapped, label)
     entries = [
-        (name, shape, dtype, *((mapped[name].detach(), 0) if offset is None else (file, offset)))
-        for name, (shape, dtype), offset in zip(tensors, described, offsets)
+        (name, *form, mapped[name].detach() if offset is None else file, offset or 0)
+        for name, form, offset in zip(tensors, described, offsets)
     ]
     places = (
         (offset, *description) if offset is not None and tensor.numel() else None

@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import _cpu
+from ckpt_fast.arguments import numbers
 from ckpt_fast.blending.checkpoint import Source
 from ckpt_fast.blending.results import Batch, Blend
+from ckpt_fast.blending.slider import Slider, point_on
+from ckpt_fast.blending.targets import Target
+from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats.files import Io
-from ckpt_fast.methods.inputs import aligned, number, numbers
+from ckpt_fast.methods.inputs import aligned
 
 # Anchors closer than this share of the whole span make weights too large for an fp32 sum.
 _MIN_GAP = 1e-9
@@ -86,15 +90,8 @@ class Curve:
 
     def weights(self, t: float, extrapolate: bool | None = None) -> list[float]:
         """The weight of each anchor at `t`."""
-        t = number(t, "t")
-        if not (
-            self.extrapolate if extrapolate is None else extrapolate
-        ) and not self._spline.covers(t):
-            raise ArgumentError(
-                f"t = {t} is outside the anchors, which span {self.at[0]} to {self.at[-1]}. "
-                "Pass extrapolate=True (--extrapolate) to go beyond them"
-            )
-        return self._spline.weights(t)
+        beyond = self.extrapolate if extrapolate is None else extrapolate
+        return self._spline.weights(point_on(self._spline, t, beyond))
 
     def __call__(self, t: float, extrapolate: bool | None = None) -> Blend:
         weights = np.array([self.weights(t, extrapolate)])
@@ -104,3 +101,8 @@ class Curve:
     def sweep(self, points: Iterable[float], extrapolate: bool | None = None) -> Batch:
         """The blends at many points, to compute in one pass over the anchors."""
         return Batch(self(t, extrapolate) for t in numbers(points, "the points"))
+
+    def bind(self, target: Target, *, check_finite: bool = True, route: Route = "auto") -> Slider:
+        """A slider that writes points of this curve into a module or a dict of tensors."""
+        settings = Settings(check_finite, route=route)
+        return Slider(self._alignment, self._spline, self.extrapolate, target, settings)

@@ -1,14 +1,12 @@
-"""The first steps of every method: reading its numbers, and opening and aligning its sources."""
+"""The first step of every method: opening and aligning its sources."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ckpt_fast.blending.alignment import Alignment, align
 from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
-from ckpt_fast.errors import ArgumentError, warn
+from ckpt_fast.errors import warn
 from ckpt_fast.formats.files import Io
 
 
@@ -23,27 +21,3 @@ def aligned(
     for note in alignment.notes:
         warn(note)
     return alignment
-
-
-def number(value: Any, what: str) -> float:
-    """A finite number, also from a numpy or torch scalar or from text such as "1e-3"."""
-    try:
-        result = float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        raise ArgumentError(f"{what} must be a number, not {value!r:.80}") from None
-    if not math.isfinite(result):
-        raise ArgumentError(f"{what} must be finite, not {'NaN' if math.isnan(result) else result}")
-    return result
-
-
-def is_list(value: Any) -> bool:
-    """True for lists, tuples, OmegaConf lists, and arrays or tensors with a dimension."""
-    if isinstance(value, str | bytes | Mapping):
-        return False
-    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
-
-
-def numbers(values: Any, what: str) -> list[float]:
-    if not is_list(values):
-        raise ArgumentError(f"{what} must be a list of numbers, not {values!r:.80}")
-    return [number(value, f"each of {what}") for value in values]

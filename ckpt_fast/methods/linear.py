@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpt_fast.arguments import is_list
 from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.blending.outputs import Model
 from ckpt_fast.blending.plan import copy_plan
@@ -12,7 +13,7 @@ from ckpt_fast.blending.results import Blend
 from ckpt_fast.blending.template import Template
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats.files import Io
-from ckpt_fast.methods.inputs import aligned, is_list
+from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.schedules import Schedule, Tensors, as_json, schedule
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckpt_fast.arguments import is_list, number, numbers
 from ckpt_fast.dtypes import Flags, Floats
 from ckpt_fast.errors import ArgumentError, counted, listing
-from ckpt_fast.methods.inputs import is_list, number, numbers
 
 _LAYER = re.compile(r"(?:^|(?<=[./]))(\d+)(?=\.)", re.ASCII)
 
@@ -112,7 +112,7 @@ class Tensors:
             values[chosen] = (
                 np.interp(self.positions[chosen], stops, gradient) if gradient[1:] else gradient
             )
-        if unset := [self.names[row] for row in np.flatnonzero(np.isnan(values))]:
+        if unset := [self.names[row] for row in np.flatnonzero(np.isnan(values)).tolist()]:
             raise ArgumentError(
                 f"{what} is not set for {counted(len(unset), 'tensor')}:{listing(unset, 5)}\n"
                 "Add a value that applies to all the rest."

@@ -1,0 +1,33 @@
+"""Numbers as callers pass them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckpt_fast.errors import ArgumentError
+
+
+def number(value: Any, what: str) -> float:
+    """A finite number, also from a numpy or torch scalar or from text such as "1e-3"."""
+    try:
+        result = float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise ArgumentError(f"{what} must be a number, not {value!r:.80}") from None
+    if not math.isfinite(result):
+        raise ArgumentError(f"{what} must be finite, not {'NaN' if math.isnan(result) else result}")
+    return result
+
+
+def is_list(value: Any) -> bool:
+    """True for lists, tuples, OmegaConf lists, and arrays or tensors with a dimension."""
+    if isinstance(value, str | bytes | Mapping):
+        return False
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
+def numbers(values: Any, what: str) -> list[float]:
+    if not is_list(values):
+        raise ArgumentError(f"{what} must be a list of numbers, not {values!r:.80}")
+    return [number(value, f"each of {what}") for value in values]

@@ -1,0 +1,103 @@
+"""Puts a slider's anchors where one native call can mix them straight into its target."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ckpt_fast import _cpu, dtypes
+from ckpt_fast.blending.execution import Task
+from ckpt_fast.blending.loading import state_dicts
+from ckpt_fast.blending.plan import copy_plan
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.cpu import host_address
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import ABSENT
+from ckpt_fast.formats.catalog import Store, catalog_of
+from ckpt_fast.formats.files import SourceFile
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckpt_fast.engine.cuda.device import Gpu
+
+
+def settle(
+    task: Task, tensors: list[torch.Tensor], gpu: Gpu | None, settings: Settings
+) -> tuple[Task, list[torch.Tensor]]:
+    """The task with copies of the inputs that the back end cannot address, and its outputs.
+
+    An output such as a channels-last weight is viewed in the order of its memory, and its inputs
+    are copied into that order.
+    """
+    layout = task.plan.layout
+    operands = np.column_stack([layout.inputs, layout.kept])
+    views = [tensor.detach() for tensor in tensors]
+    orders: dict[int, list[int]] = {}
+    uses = np.bincount(task.rows, minlength=len(layout))
+    reorderable = (uses == 1) & ((layout.blended == 0) | (layout.blended == layout.lengths))
+    for row, slot in zip(task.rows.tolist(), task.outputs["store"].tolist()):
+        if (
+            not views[slot].is_contiguous()
+            and reorderable[row]
+            and (order := _memory_order(views[slot]))
+        ):
+            orders[row], views[slot] = order, views[slot].permute(order)
+
+    def is_addressable(store: Store) -> bool:
+        if gpu is not None:
+            return bool(gpu.address_of(store))
+        return isinstance(store, SourceFile) or bool(host_address(store))
+
+    addressable = np.array([*map(is_addressable, layout.stores), True])
+    wanted = np.zeros(operands.shape, dtype=bool)
+    wanted[task.rows] = ~addressable[operands["store"][task.rows]]
+    wanted[list(orders)] = operands["store"][list(orders)] != ABSENT
+    wanted[layout.lengths == 0] = False
+    rows, columns = np.nonzero(wanted)
+    counts = np.where(columns < layout.width, layout.blended[rows], layout.lengths[rows])
+    copies = _load(layout.stores, operands[wanted], counts, settings if gpu else Settings())
+    for index, row in enumerate(rows.tolist()):
+        if row in orders:
+            # A trailing axis keeps the bytes of each integer together.
+            shaped = copies[index].view(*layout.shapes[row], -1)
+            copies[index] = shaped.permute(*orders[row], -1).contiguous()
+    operands[wanted] = tables.operands(
+        len(layout.stores) + np.arange(len(rows)), 0, operands["dtype"][wanted]
+    )
+    settled = replace(
+        layout,
+        inputs=operands[:, :-1].copy(),
+        kept=operands[:, -1].copy(),
+        stores=[*layout.stores, *copies],
+    )
+    return task._replace(plan=replace(task.plan, layout=settled)), views
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The permutation that makes a tensor contiguous, if its memory has no gaps."""
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def _load(
+    stores: list[Store], operands: tables.Records, counts: dtypes.Ints, settings: Settings
+) -> list[torch.Tensor]:
+    """Flat copies of some operands on the settings' device."""
+    raw = dtypes.IN_SAFETENSORS["U8"]
+    entries = [
+        (
+            str(index),
+            (count,),
+            raw if code == _cpu.BYTES else dtypes.ALL[code],
+            stores[store],
+            offset,
+        )
+        for index, ((offset, store, code), count) in enumerate(
+            zip(operands.tolist(), counts.tolist())
+        )
+    ]
+    [loaded] = state_dicts([([copy_plan(catalog_of(entries), "an anchor")], None)], settings)
+    return list(loaded.values())

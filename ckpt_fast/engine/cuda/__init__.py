@@ -1,0 +1,1 @@
+"""The GPU back end. Importing it needs no GPU and no compiler."""

@@ -1,0 +1,152 @@
+import gc
+import random
+
+import pytest
+import torch
+
+import ckpt_fast as cf
+from tests.helpers import assert_identical, save, save_all, state
+from tests.test_memory_sinks import network
+
+
+def weights_of(model):
+    """The model's weights once all queued work is done, as copies."""
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def move(slider, t):
+    slider.set(t)
+    slider.check()
+
+
+@pytest.fixture
+def curve(tmp_path):
+    states = [weights_of(network(k, tied=True)) for k in range(4)]
+    for k, tensors in enumerate(states):
+        tensors["1.num_batches_tracked"] += k
+    return cf.Curve(save_all(tmp_path, states), order=3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_it_writes_the_curve_into_the_models_own_tensors(curve, layout, device):
+    model = network(9, tied=True).to(device, torch.bfloat16, memory_format=layout)
+    model[0].bias.requires_grad_(False)
+    before = [(p, p.data_ptr(), p.requires_grad, p.stride()) for p in model.parameters()]
+    slider = curve.bind(model)
+    for t in (0.2, 1 / 3, 0.9):
+        move(slider, t)
+        assert_identical(weights_of(model), curve(t).state_dict("bf16", route="cpu"))
+    for (old, *facts), new in zip(before, model.parameters(), strict=True):
+        assert new is old
+        assert [new.data_ptr(), new.requires_grad, new.stride()] == facts
+    assert model[3].weight is model[2].weight
+
+
+def test_autograd_notices_a_move(curve):
+    model = network(9)
+    slider, loss = curve.bind(model), model[2:](torch.ones(8)).sum()
+    slider.set(0.5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_target_may_be_an_anchor_and_nothing_drifts(device):
+    model, other = network(0).to(device).half(), network(1).to(device)
+    start, expected = weights_of(model), cf.blend([model, other], [0.75, 0.25]).state_dict("fp16")
+    slider, draws = cf.Curve([model, other]).bind(model), random.Random(0)
+    for _ in range(1000):
+        slider.set(draws.random())
+    move(slider, 0.25)
+    assert_identical(weights_of(model), expected)
+    move(slider, 0)
+    assert_identical(weights_of(model), start)
+
+
+def test_anchors_may_cover_part_of_the_model_but_not_more(device):
+    model = network(0).to(device)
+    anchors = [{"2.bias": torch.full((8,), float(k))} for k in range(2)]
+    move(cf.Curve(anchors).bind(model), 0.25)
+    assert_identical(
+        weights_of(model), {**weights_of(network(0)), "2.bias": torch.full((8,), 0.25)}
+    )
+    with pytest.raises(cf.MismatchError, match="stray has no place"):
+        cf.Curve([{**anchor, "stray": torch.ones(1)} for anchor in anchors]).bind(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double(),
+        lambda model: model.to(memory_format=torch.channels_last),
+        lambda model: model.load_state_dict(network(5).state_dict(), assign=True),
+        lambda model: model.__setitem__(2, torch.nn.Linear(8, 8)),
+    ],
+)
+def test_it_follows_a_model_that_changes(change, curve):
+    model = network(9)
+    slider = curve.bind(model)
+    slider.set(0.1)
+    change(model)
+    slider.set(0.6)
+    assert_identical(weights_of(model), curve(0.6).state_dict(model[0].weight.dtype))
+
+
+def test_a_model_that_loses_its_memory_or_its_owner(curve):
+    model = network(9)
+    slider, bias = curve.bind(model), model[2].bias
+    model[0].weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has no data"):
+        slider.set(0.5)
+    slider = curve.bind(model := network(9))
+    bias = model[2].bias
+    del model
+    gc.collect()
+    slider.set(0.5)
+    assert torch.equal(bias, curve(0.5).state_dict()["2.bias"])
+
+
+def test_leaving_the_block_restores_the_weights(curve, device):
+    model = network(9, tied=True).to(device)
+    with pytest.raises(ZeroDivisionError), curve.bind(model) as slider:  # noqa: PT012
+        move(slider, 0.5)
+        assert not torch.equal(model[0].bias.cpu(), network(9)[0].bias)
+        raise ZeroDivisionError
+    assert_identical(weights_of(model), weights_of(network(9, tied=True)))
+
+
+def test_a_failed_move_goes_back():
+    target = {"a": torch.ones(3).half(), "w": torch.ones(3).half()}
+    slider = cf.Curve(
+        [{"a": torch.full((3,), k * 8.0), "w": torch.full((3,), k * 1e5)} for k in (0, 1)]
+    ).bind(target)
+    with pytest.raises(cf.NonFiniteError, match="unchanged"):
+        slider.set(1)
+    assert target["a"].tolist() == [1, 1, 1]
+    slider.set(0.25)
+    with pytest.raises(cf.NonFiniteError, match=r"back at t = 0\.25"):
+        slider.set(0.9)
+    with pytest.raises(ValueError, match="outside the anchors"):
+        slider.set(1.1)
+    assert (target["a"].tolist(), slider.t) == ([2, 2, 2], 0.25)
+
+
+def test_a_changed_anchor_is_noticed(curve, tmp_path):
+    slider = curve.bind(network(9))
+    save(tmp_path / "1.safetensors", state(0))
+    with pytest.raises(cf.ChangedError):
+        slider.set(0.5)
+
+
+def test_targets_with_gaps_and_tensors_kept_from_like(device):
+    anchors = [state(k, shapes={"x": (6, 5)}) for k in range(2)]
+    like = {**anchors[0], "own": torch.ones(2, 3), "ids": torch.arange(6).view(2, 3)}
+    with pytest.warns(cf.CheckpointWarning, match="kept 2 tensors"):
+        curve = cf.Curve(anchors, like=like)
+    for x in (torch.zeros(6, 10, device=device)[:, ::2], torch.zeros(5, 6, device=device).T):
+        target = {
+            "x": x,
+            "own": torch.zeros(3, 2, device=device).T,
+            "ids": torch.zeros(3, 2, device=device).long().T,
+        }
+        move(curve.bind(target), 0.4)
+        assert_identical(target, curve(0.4).state_dict())
