@@ -76,14 +76,14 @@ class Spline:
     @property
     def inverse(self) -> list[float]: ...
 
-class Mapping:
+# These two are not really bytes, but buffers, which typing has no name for before Python 3.12.
+class Mapping(bytes):
     def __init__(self, descriptor: int, size: int) -> None: ...
     @property
     def address(self) -> int: ...
     @property
     def size(self) -> int: ...
 
-# Not really a bytearray, but a writable buffer, which typing has no name for before Python 3.12.
 class Block(bytearray):
     def __init__(self, size: int, /) -> None: ...
     @staticmethod

@@ -51,7 +51,7 @@ ALL = (
     E4M3 := Dtype(4, "F8_E4M3", "float8_e4m3fn", 8, "float"),
     E5M2 := Dtype(5, "F8_E5M2", "float8_e5m2", 8, "float"),
     Dtype(6, "BOOL", "bool", 8, "integer"),
-    Dtype(7, "U8", "uint8", 8, "integer"),
+    U8 := Dtype(7, "U8", "uint8", 8, "integer"),
     Dtype(8, "I8", "int8", 8, "integer"),
     Dtype(9, "U16", "uint16", 16, "integer"),
     Dtype(10, "I16", "int16", 16, "integer"),

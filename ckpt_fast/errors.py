@@ -29,6 +29,10 @@ class MismatchError(CheckpointError, ValueError):
 class NonFiniteError(CheckpointError, ValueError):
     """A result is NaN, infinite or out of its dtype's range."""
 
+    def __init__(self, message: str, tensor: str | None = None) -> None:
+        super().__init__(message)
+        self.tensor = tensor
+
 
 class ChangedError(CheckpointError, ValueError):
     """An input or a target changed after it was opened."""
@@ -68,7 +72,12 @@ def warn(message: str) -> None:
 
 def printable(text: object) -> str:
     """Text from a file or a user, with control characters spelled out so that it stays text."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    text = str(text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
 
 def counted(count: int, noun: str) -> str:

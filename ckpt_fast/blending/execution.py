@@ -69,7 +69,8 @@ class Compiled:
             )
             remedy = "Use a wider dtype"
         return NonFiniteError(
-            f"{problem}. {remedy}, or pass check_finite=False (--no-check-finite) to allow it."
+            f"{problem}. {remedy}, or pass check_finite=False (--no-check-finite) to allow it.",
+            name,
         )
 
 

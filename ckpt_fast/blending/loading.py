@@ -71,6 +71,11 @@ def stacked(
     return dict(zip(layout.names, tensors))
 
 
-def load_tensors(catalog: Catalog) -> dict[str, torch.Tensor]:
-    """Copies of a catalog's tensors on the CPU."""
-    return state_dicts([([copy_plan(catalog, "the checkpoint")], None)], Settings(route="cpu"))[0]
+def load_tensors(
+    catalog: Catalog,
+    dtype: Dtype | None = None,
+    settings: Settings | None = None,
+    label: str = "the checkpoint",
+) -> dict[str, torch.Tensor]:
+    """Copies of a catalog's tensors; by default, on the CPU."""
+    return state_dicts([([copy_plan(catalog, label)], dtype)], settings or Settings(route="cpu"))[0]

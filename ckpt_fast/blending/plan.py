@@ -62,13 +62,12 @@ class Layout:
         """The bytes of each input that one tensor is made from."""
         operands = [*self.inputs[row].tolist(), self.kept[row].tolist()]
         counts = [self.blended[row]] * self.width + [self.lengths[row]]
-        u8 = dtypes.IN_SAFETENSORS["U8"]
         return catalog_of(
             [
                 (
                     str(column),
                     (int(count * tables.ITEM_SIZE[code]),),
-                    u8,
+                    dtypes.U8,
                     self.stores[store],
                     offset,
                 )

@@ -94,13 +94,17 @@ def dequantized(checkpoint: Checkpoint) -> Input:
     suspect = (dtypes.BITS[catalog.dtypes] <= 8) | dtypes.IS_INTEGER[catalog.dtypes]
     names = [catalog.names[row] for row in np.flatnonzero(suspect)]
     scale_names = {name: _scale_name(catalog, name) for name in names}
-    for name, scale in scale_names.items():
-        is_float = catalog.dtype(catalog.rows[name]).kind == "float"
-        if _PACKED.search(name) or (scale and not is_float):
-            raise MismatchError(
-                f"{checkpoint.label} is quantized (it has the tensor {scale or name!r}). Packed "
-                "weights cannot be blended or cast; use the model that it was quantized from."
-            )
+    packed = [name for name in catalog.names if _PACKED.search(name)] if names else []
+    packed += [
+        s
+        for name, s in scale_names.items()
+        if s and catalog.dtype(catalog.rows[name]).kind != "float"
+    ]
+    if packed:
+        raise MismatchError(
+            f"{checkpoint.label} is quantized (it has the tensor {packed[0]!r}). Packed weights "
+            "cannot be blended or cast; use the model that it was quantized from."
+        )
     scales = {name: scale for name, scale in scale_names.items() if scale}
     fp8 = [name for name in names if catalog.dtype(catalog.rows[name]).kind == "float"]
     if not fp8:

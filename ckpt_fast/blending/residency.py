@@ -9,8 +9,7 @@ import numpy as np
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.blending.execution import Task
-from ckpt_fast.blending.loading import state_dicts
-from ckpt_fast.blending.plan import copy_plan
+from ckpt_fast.blending.loading import load_tensors
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import host_address
 from ckpt_fast.engine.settings import Settings
@@ -86,12 +85,11 @@ def _load(
     stores: list[Store], operands: tables.Records, counts: dtypes.Ints, settings: Settings
 ) -> list[torch.Tensor]:
     """Flat copies of some operands on the settings' device."""
-    raw = dtypes.IN_SAFETENSORS["U8"]
     entries = [
         (
             str(index),
             (count,),
-            raw if code == _cpu.BYTES else dtypes.ALL[code],
+            dtypes.U8 if code == _cpu.BYTES else dtypes.ALL[code],
             stores[store],
             offset,
         )
@@ -99,5 +97,4 @@ def _load(
             zip(operands.tolist(), counts.tolist())
         )
     ]
-    [loaded] = state_dicts([([copy_plan(catalog_of(entries), "an anchor")], None)], settings)
-    return list(loaded.values())
+    return list(load_tensors(catalog_of(entries), settings=settings).values())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ def write_shards(
 ) -> None:
     """Write the shards together, reading each input once, and finish each as early as can be."""
     # A name of its own for each attempt, since a worker taken for dead may still be writing.
-    files = [OutputFile(str(job.work_folder / uuid.uuid4().hex), job.size) for job in jobs]
+    files = [OutputFile(str(job.work_folder / os.urandom(8).hex()), job.size) for job in jobs]
     tasks, owners = [], []
     for number, job in enumerate(jobs):
         for task in job.tasks:

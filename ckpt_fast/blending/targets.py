@@ -213,7 +213,9 @@ def write_into(plans: Sequence[Plan], target: Target, ties_head: bool, settings:
             with device_errors(device):
                 execute(tasks, tensors, replace(settings, device=device))
     except NonFiniteError as error:
-        raise NonFiniteError(f"{error} The target has been partly overwritten.") from None
+        raise NonFiniteError(
+            f"{error} The target has been partly overwritten.", error.tensor
+        ) from None
     finally:
         torch.autograd.graph.increment_version(tensors)
 

@@ -6,9 +6,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ckpt_fast import _cpu, caches, dtypes
-from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.dtypes import Dtype, Ints, Shape
 from ckpt_fast.errors import file_errors
+from ckpt_fast.formats.catalog import Catalog
 from ckpt_fast.formats.files import SourceFile
 
 if TYPE_CHECKING:
@@ -64,3 +67,52 @@ def new_tensors(
         else empty(shape, dtype=types[code], device=device)
         for shape, code, size in zip(shapes, kinds, sizes.tolist())
     ]
+
+
+def private_views(catalog: Catalog, dtype: Dtype | None) -> dict[str, torch.Tensor]:
+    """Copy-on-write views of the tensors that lie aligned in a file, and need no cast to `dtype`."""
+    import torch
+
+    usable = (catalog.offsets % np.maximum(dtypes.BITS[catalog.dtypes] // 8, 1) == 0) & (
+        catalog.counts > 0
+    )
+    usable &= dtypes.BITS[catalog.dtypes] >= 8
+    if dtype is not None:
+        floats = (dtypes.IS_FLOAT | dtypes.IS_EXOTIC)[catalog.dtypes]
+        usable &= ~floats | (catalog.dtypes == dtype.code)
+    buffers = [
+        _private_mapping(store) if isinstance(store, SourceFile) else None
+        for store in catalog.stores
+    ]
+    types = {code: dtypes.ALL[code].to_torch() for code in set(catalog.dtypes[usable].tolist())}
+    columns = (
+        column.tolist()
+        for column in (usable, catalog.store_ids, catalog.dtypes, catalog.counts, catalog.offsets)
+    )
+    views = {
+        name: torch.frombuffer(
+            buffers[store], dtype=types[code], count=count, offset=offset
+        ).resize_(shape)
+        for name, shape, wanted, store, code, count, offset in zip(
+            catalog.names, catalog.shapes, *columns
+        )
+        if wanted and buffers[store] is not None
+    }
+    views.update({alias: views[first] for alias, first in catalog.ties.items() if first in views})
+    return views
+
+
+def _private_mapping(file: SourceFile) -> memoryview | None:
+    import torch
+
+    file.check()
+    try:
+        return (
+            torch.from_file(
+                file.path, shared=False, size=file.size, dtype=torch.uint8, device="cpu"
+            )
+            .numpy()
+            .data
+        )
+    except RuntimeError:
+        return None  # the file system has no mmap

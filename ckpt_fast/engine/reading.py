@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.dtypes import Dtype, Shape
-from ckpt_fast.engine import tables
+from ckpt_fast.engine import memory, tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, Work
@@ -60,6 +61,27 @@ class Stored:
         out = np.empty(math.prod(self.shape), str(dtype))
         self.read_into(out, 0, dtype)
         return out.reshape(self.shape)
+
+
+class ByteReader:
+    """Gives any thread byte ranges of some stores, without a copy where they can be mapped."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores = stores
+        files = {
+            i: s for i, s in enumerate(stores) if isinstance(s, SourceFile) and s.io != "pread"
+        }
+        mappings = zip(files, memory.map_files(list(files.values())))
+        self._views = {
+            index: memoryview(mapping) for index, mapping in mappings if mapping is not None
+        }
+
+    def read(self, store: int, offset: int, size: int) -> memoryview:
+        if store in self._views:
+            return self._views[store][offset : offset + size]
+        out = np.empty(size, np.uint8)
+        Stored(self._stores[store], offset, dtypes.U8, (size,)).read_into(out, 0, None)
+        return out.data
 
 
 def first_difference(a: Catalog, b: Catalog) -> int | None:

@@ -77,6 +77,10 @@ class Catalog:
     def shape(self, name: str) -> Shape:
         return self.shapes[self.rows[name]]
 
+    def check_files(self) -> None:
+        for file in files_under(self.stores):
+            file.check()
+
     def take(self, rows: Sequence[int], names: Sequence[str] | None = None) -> Catalog:
         """Some of the tensors, in a new order and perhaps under new names."""
         old_names = [self.names[row] for row in rows]

@@ -47,6 +47,14 @@ def is_standard(name: str) -> bool:
     return _STANDARD.fullmatch(name) is not None
 
 
+def is_whole_checkpoint(name: str) -> bool:
+    """Whether a file is named like one step of a run, rather than a directory's weights or state."""
+    weights = name.lower().endswith(SAFETENSORS_SUFFIXES + TORCH_SUFFIXES) and not name.startswith(
+        "."
+    )
+    return weights and not (is_standard(name) or _SHARD.search(name) or _TRAINING_STATE.match(name))
+
+
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 

@@ -19,8 +19,8 @@ import hashlib
 import os
 import resource
 import shutil
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 
@@ -111,6 +111,17 @@ def sync(path: Path) -> None:
 def move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     os.replace(source, target)
+
+
+@contextmanager
+def scratch_file(beside: Path) -> Iterator[Path]:
+    """A hidden name to write to and then rename. If it is still there at the end, it is removed."""
+    beside.parent.mkdir(parents=True, exist_ok=True)
+    path = beside.with_name(f".{os.urandom(8).hex()}{STAGING}")
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 class Stage:

@@ -14,7 +14,7 @@ from ckpt_fast.caches import Cache
 from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, file_errors, listing
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.catalog import Catalog, unite
-from ckpt_fast.formats.files import Io, SourceFile, kind_of, read_json
+from ckpt_fast.formats.files import Io, PathLike, SourceFile, kind_of, read_json
 from ckpt_fast.formats.publish import check_whole
 from ckpt_fast.formats.safetensors_header import read_header
 
@@ -84,6 +84,14 @@ def local_path(location: str) -> Path:
     if location.startswith(hub.PREFIX):
         return hub.fetch(location)
     return Path(os.path.expanduser(location))
+
+
+def torch_file_at(location: PathLike) -> SourceFile | None:
+    """The file at a path or address, if it is a single torch file."""
+    path = local_path(os.fspath(location))
+    if os.path.isdir(path) or (file := SourceFile.open(path)) in _headers:
+        return None
+    return file if kind_of(file).startswith("torch") else None
 
 
 def _open_path(location: str, key: str | None, io: Io) -> tuple[Catalog, Origin]:

@@ -75,6 +75,15 @@ def describe(name: str, tensor: torch.Tensor, label: str) -> tuple[Shape, Dtype]
     return ((*shape[:-1], 2 * shape[-1]) if dtype is dtypes.F4 and shape else shape), dtype
 
 
+def is_dense(value: object) -> bool:
+    """Whether this is a tensor of a kind that the engine can read."""
+    import torch
+
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return False
+    return dtypes.from_torch(value.dtype) is not None and not value.is_meta
+
+
 def identity(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """Equal for tensors that are the same view of the same memory."""
     address = tensor.data_ptr()

@@ -10,9 +10,11 @@ import threading
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
@@ -46,6 +48,9 @@ class Inert:
     def __setstate__(self, state: object) -> None:
         pass
 
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
 
 # torch's loader fills in real dicts and lists only, so their subclasses must become those.
 class _InertDict:
@@ -56,12 +61,6 @@ class _InertDict:
 class _InertList:
     def __new__(cls, *args: object) -> Any:
         return []
-
-
-def stand_in(name: str) -> type:
-    if name.endswith(("deque", "List")):
-        return _InertList
-    return _InertDict if "dict" in name.rpartition(".")[2].lower() else Inert
 
 
 def untrusted_names(file: SourceFile) -> list[str]:
@@ -122,8 +121,29 @@ def load(
 def load_inertly(file: SourceFile, *, device: str = "cpu", mmap: bool = False) -> Any:
     """A file's content, with inert stand-ins for the objects that torch does not trust."""
     with _allowing:
-        allowed = {name: stand_in(name) for name in untrusted_names(file)}
-        return load(file, allowed, device=device, mmap=mmap)
+        # The guess by name lets weights be found inside an EasyDict or the like.
+        allowed: dict[str, type] = {
+            name: _InertDict if name.lower().endswith("dict") else type(f"Inert{n}_", (Inert,), {})
+            for n, name in enumerate(untrusted_names(file))
+        }
+        while True:
+            try:
+                return load(file, allowed, device=device, mmap=mmap)
+            except FormatError as error:
+                # torch names the stand-in that the pickle tried to fill like a dict or a list.
+                wrong = [n for n, kind in allowed.items() if f".{kind.__name__}'" in str(error)]
+                if not wrong:
+                    raise
+                allowed[wrong[0]] = _InertList if "lists" in str(error) else _InertDict
+
+
+def load_outline(file: SourceFile) -> Any:
+    """A file's content with meta tensors, for which no tensor data is read."""
+    import torch
+
+    # The legacy format has no index, so torch reads its data even for the meta device.
+    with torch.serialization.skip_data() if kind_of(file) == "torch-legacy" else nullcontext():
+        return load_inertly(file, device="meta")
 
 
 def _unreadable(file: SourceFile, error: Exception) -> FormatError:
@@ -168,7 +188,7 @@ def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
     records = stored_records(file)
     if records is None:
         return catalog_of_tensors(find_weights(load_inertly(file), label, key), label)
-    tensors = find_weights(load_inertly(file, device="meta"), label, key)
+    tensors = find_weights(load_outline(file), label, key)
     described = [describe(name, tensor, label) for name, tensor in tensors.items()]
     offsets = [_offset_in_file(tensor, records) for tensor in tensors.values()]
     mapped = {}
@@ -198,13 +218,18 @@ def _offset_in_file(tensor: torch.Tensor, records: set[tuple[int, int]]) -> int 
     return offset + start if plain and inside else None
 
 
-def write(content: Any, path: Path) -> None:
+def write(content: Any, path: Path, observe: Callable[[Any], None] = lambda data: None) -> None:
     """torch.save to a new file, through to the disk. The bytes do not depend on the file's name."""
     import torch
 
     with file_errors(path), open(path, "wb") as stream:
+
+        def put(data: Any) -> int:
+            observe(data)
+            return stream.write(data)
+
         try:
-            torch.save(content, stream)
+            torch.save(content, SimpleNamespace(write=put, flush=stream.flush))  # type: ignore[arg-type]
         except RuntimeError as error:
             # torch reports a failed write as a fault of its own, with the real one behind it.
             if isinstance(error.__context__, OSError):

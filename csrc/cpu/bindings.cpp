@@ -220,7 +220,10 @@ void bind_spline(py::module_& module) {
 }
 
 void bind_memory(py::module_& module) {
-  py::class_<Mapping>(module, "Mapping")
+  py::class_<Mapping>(module, "Mapping", py::buffer_protocol())
+      .def_buffer([](Mapping& self) {
+        return py::buffer_info(static_cast<const uint8_t*>(self.data), py::ssize_t(self.size));
+      })
       .def(py::init<int, int64_t>(), "descriptor"_a, "size"_a)
       .def_readonly("size", &Mapping::size)
       .def_property_readonly("address", [](const Mapping& self) { return uintptr_t(self.data); });

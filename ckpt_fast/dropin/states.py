@@ -1,0 +1,117 @@
+"""Copying, setting and swapping a model's state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ckpt_fast import dtypes
+from ckpt_fast.blending.loading import load_tensors
+from ckpt_fast.errors import MismatchError, needs_extra
+from ckpt_fast.formats.tensors import catalog_of_tensors, is_dense
+
+if TYPE_CHECKING:
+    import torch
+
+# Below this, the engine's bookkeeping costs more than its reused buffers save.
+_ENGINE_FROM = 64 << 10
+
+
+def get_quantizer(
+    model: torch.nn.Module, args: Any, optimizer: torch.optim.Optimizer | None = None
+) -> Any:
+    """diffq's DiffQuantizer if `args.diffq`, its UniformQuantizer if `args.qat`, else None."""
+    if not args.diffq and not args.qat:
+        return None
+    with needs_extra("diffq", "diffq"):
+        import diffq
+    if not args.diffq:
+        return diffq.UniformQuantizer(model, bits=args.qat, min_size=args.min_size)
+    quantizer = diffq.DiffQuantizer(model, min_size=args.min_size, group_size=args.group_size)
+    if optimizer is not None:
+        quantizer.setup_optimizer(optimizer)
+    return quantizer
+
+
+def get_state(model: torch.nn.Module, quantizer: Any, half: bool = False) -> dict[str, Any]:
+    """A CPU copy of the model's state, in fp16 if `half`; with a quantizer, the quantized state."""
+    if quantizer is not None:
+        return {**_copied(quantizer.get_quantized_state()), "__quantized": True}
+    state = model.state_dict()
+    if not half:
+        return copy_state(state)
+    floats = {
+        name: value
+        for name, value in state.items()
+        if is_dense(value) and value.is_floating_point()
+    }
+    return _filled_in(
+        state, load_tensors(catalog_of_tensors(floats, "the model"), dtypes.F16, label="the model")
+    )
+
+
+def set_state(
+    model: torch.nn.Module, state: dict[str, Any], quantizer: Any = None
+) -> dict[str, Any]:
+    """Load either kind of state from `get_state`, strictly."""
+    if not state.get("__quantized"):
+        model.load_state_dict(state)
+    elif quantizer is not None:
+        quantizer.restore_quantized_state(state)
+    else:
+        with needs_extra("diffq", "diffq"):
+            import diffq
+        diffq.restore_quantized_state(model, state)
+    return state
+
+
+def copy_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Independent CPU copies."""
+    from torch import Tensor
+
+    large = {
+        name: value
+        for name, value in state.items()
+        if type(value) is Tensor and not value.is_sparse and value.numel() * 2 >= _ENGINE_FROM
+        if is_dense(value) and value.is_cpu and value.is_contiguous()
+    }
+    if not large:
+        return _filled_in(state, {})
+    return _filled_in(state, load_tensors(replace(catalog_of_tensors(large, "the state"), ties={})))
+
+
+def _filled_in(state: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: copies[name] if name in copies else _copied(value) for name, value in state.items()
+    }
+
+
+def _copied(value: Any) -> Any:
+    if hasattr(value, "is_cpu"):
+        value = value.detach() if value.requires_grad else value
+        return value.clone() if value.is_cpu else value.cpu()
+    if type(value) is dict:
+        return {key: _copied(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return copy.deepcopy(value)
+
+
+@contextmanager
+def swap_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
+    """Load `state`, not strictly, for the length of the block; then put the old state back."""
+    live = model.state_dict()
+    if state and live.keys().isdisjoint(state):
+        raise MismatchError(
+            f"no key of the state is in the model; the state's first is {next(iter(state))!r}"
+        )
+    # This dict also carries the modules' versions, which their loading hooks consult.
+    live.update(copy_state(live))
+    try:
+        model.load_state_dict(state, strict=False)
+        yield
+    finally:
+        model.load_state_dict(live)
