@@ -7,10 +7,44 @@ from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.blending.results import Batch, Blend
 from ckpt_fast.blending.slider import Slider
 from ckpt_fast.caches import release_memory
+from ckpt_fast.dropin.binary_layers import get_bnn_meta, get_bnn_weights, load_bnn, save_bnn
+from ckpt_fast.dropin.hashing import (
+    convert_keys_dict_to_single_str,
+    convert_state_dict_keys_to_single_str,
+    convert_state_dict_to_keys_dict,
+    hash_model_file,
+    hash_state_dict_keys,
+    load_keys_dict,
+    load_keys_dict_from_bin,
+    load_keys_dict_from_safetensors,
+)
 from ckpt_fast.dropin.interpolate import (
     bspline_interpolate_states,
     lora_scale_states,
     neighbor_interpolate_states,
+)
+from ckpt_fast.dropin.load import (
+    load_state_dict,
+    load_state_dict_from_bin,
+    load_state_dict_from_safetensors,
+)
+from ckpt_fast.dropin.packages import capture_init, load_model, save_with_checksum, serialize_model
+from ckpt_fast.dropin.states import copy_state, get_quantizer, get_state, set_state, swap_state
+from ckpt_fast.dropin.summary import (
+    export_top_layers_to_csv,
+    get_top_layers,
+    load_config,
+    load_model_summary,
+    print_config,
+    print_memory_usage,
+    print_trainable_parameters,
+    summarize_model,
+)
+from ckpt_fast.dropin.training import (
+    freeze_parameters,
+    generate_sample_test,
+    prepare_model_for_eval,
+    prepare_model_for_training,
 )
 from ckpt_fast.errors import (
     ArgumentError,
@@ -27,6 +61,80 @@ from ckpt_fast.errors import (
     StorageError,
 )
 from ckpt_fast.formats.publish import restore
+from ckpt_fast.methods.average import average
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.linear import blend, copy
-from ckpt_fast.version import VERSION as __version__
+from ckpt_fast.reports.comparison import diff
+from ckpt_fast.reports.digests import content_hash, hashes
+from ckpt_fast.reports.overview import inspect
+from ckpt_fast.version import VERSION
+
+__version__ = VERSION
+
+__all__ = [
+    "ArgumentError",
+    "Batch",
+    "Blend",
+    "ChangedError",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointWarning",
+    "Curve",
+    "DeviceError",
+    "FormatError",
+    "MismatchError",
+    "MissingFileError",
+    "MissingPackageError",
+    "NonFiniteError",
+    "OutputExistsError",
+    "Slider",
+    "StorageError",
+    "average",
+    "blend",
+    "bspline_interpolate_states",
+    "capture_init",
+    "content_hash",
+    "convert_keys_dict_to_single_str",
+    "convert_state_dict_keys_to_single_str",
+    "convert_state_dict_to_keys_dict",
+    "copy",
+    "copy_state",
+    "diff",
+    "export_top_layers_to_csv",
+    "freeze_parameters",
+    "generate_sample_test",
+    "get_bnn_meta",
+    "get_bnn_weights",
+    "get_quantizer",
+    "get_state",
+    "get_top_layers",
+    "hash_model_file",
+    "hash_state_dict_keys",
+    "hashes",
+    "inspect",
+    "load_bnn",
+    "load_config",
+    "load_keys_dict",
+    "load_keys_dict_from_bin",
+    "load_keys_dict_from_safetensors",
+    "load_model",
+    "load_model_summary",
+    "load_state_dict",
+    "load_state_dict_from_bin",
+    "load_state_dict_from_safetensors",
+    "lora_scale_states",
+    "neighbor_interpolate_states",
+    "prepare_model_for_eval",
+    "prepare_model_for_training",
+    "print_config",
+    "print_memory_usage",
+    "print_trainable_parameters",
+    "release_memory",
+    "restore",
+    "save_bnn",
+    "save_with_checksum",
+    "serialize_model",
+    "set_state",
+    "summarize_model",
+    "swap_state",
+]

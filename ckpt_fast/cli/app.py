@@ -6,11 +6,12 @@ import io
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.cli import blending, doctor
+from ckpt_fast.cli import blending, doctor, reporting
 from ckpt_fast.cli.terminal import notice
 from ckpt_fast.errors import CheckpointError, CheckpointWarning
 from ckpt_fast.version import VERSION
@@ -22,8 +23,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (blending.blend, blending.interpolate, blending.convert, doctor.doctor):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "blend": blending.blend,
+    "interpolate": blending.interpolate,
+    "average": blending.average,
+    "convert": blending.convert,
+    "inspect": reporting.inspect,
+    "hash": reporting.hash_,
+    "diff": reporting.diff,
+    "doctor": doctor.doctor,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -24,6 +24,7 @@ from ckpt_fast.cli.options import (
 )
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods import linear
+from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
 
 
@@ -143,5 +144,28 @@ def convert(
         linear.blend([source], key=key, io=io)
         if writer.dtype
         else linear.copy(source, key=key, io=io)
+    )
+    writer.write([result], [output])
+
+
+@writes
+def average(
+    writer: Writer,
+    sources: Annotated[list[str], typer.Argument(help="Checkpoints, or the run's directory.")],
+    output: Destination,
+    last: Annotated[int | None, typer.Option(help="Use only this many of the newest.")] = None,
+    ema: Annotated[
+        float | None, typer.Option(help="The decay of an exponential moving average.")
+    ] = None,
+    weights: Annotated[str | None, typer.Option(help="Oldest first; scaled to sum to one.")] = None,
+    like: Like = None,
+    key: Key = None,
+    io: IoMode = "auto",
+    factors: Factors = False,
+) -> None:
+    """Write the mean of a training run's checkpoints, taken in natural order."""
+    given = None if weights is None else parse_numbers(weights, "--weights")
+    result = average_of(
+        sources, last, ema, weights=given, like=like, key=key, io=io, factors=factors
     )
     writer.write([result], [output])

@@ -17,7 +17,8 @@ def notice(message: str) -> None:
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, indent=2, allow_nan=False))
+    """NaN and Infinity, which some configs hold and strict JSON cannot, become strings."""
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=str), indent=2))
 
 
 def print_table(rows: Sequence[Sequence[object]], align: str = "", indent: str = "  ") -> None:

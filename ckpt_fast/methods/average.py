@@ -1,0 +1,143 @@
+"""Averaging the checkpoints of a training run."""
+
+from __future__ import annotations
+
+import glob
+import operator
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpt_fast.arguments import number, numbers
+from ckpt_fast.blending.checkpoint import Checkpoint, Source
+from ckpt_fast.blending.results import Blend
+from ckpt_fast.engine.reading import first_difference
+from ckpt_fast.errors import ArgumentError, MissingFileError, file_errors, listing, warn
+from ckpt_fast.formats import directories
+from ckpt_fast.formats.files import Io, PathLike
+from ckpt_fast.methods.inputs import aligned
+
+_LAST = re.compile(r"last(-v\d+)?\.\w+|checkpoint_last\.\w+|latest\.\w+")
+
+
+def ema_weights(count: int, decay: float) -> list[float]:
+    """Weights that equal a running average started at the first checkpoint."""
+    later = [(1 - decay) * decay**age for age in reversed(range(count - 1))]
+    return [decay ** (count - 1), *later]
+
+
+def average(
+    sources: Sequence[Source] | PathLike,
+    last: int | None = None,
+    ema: float | None = None,
+    *,
+    weights: Sequence[float] | None = None,
+    like: Source | None = None,
+    key: str | None = None,
+    io: Io = "auto",
+    factors: bool = False,
+) -> Blend:
+    """The mean of a run's checkpoints: a list of them, a glob, or the run's directory.
+
+    Paths are put in natural order, and `last` keeps that many from the end. `ema` is the decay of an
+    exponential moving average; `weights`, oldest first, are scaled to sum to one.
+    """
+    if ema is not None and weights is not None:
+        raise ArgumentError("give either ema or weights, not both")
+    given = _expanded(sources)
+    run = given
+    if all(isinstance(source, str | os.PathLike) for source in given):
+        run = sorted(given, key=_natural)
+        # A shell's glob gives alphabetical order. Any other may be meant to go with the weights.
+        if weights is not None and given not in (run, sorted(given, key=os.fspath)):
+            raise ArgumentError(
+                f"weights go oldest first, so list the checkpoints that way:{listing(run, 20)}"
+            )
+        run = _without_repeats(run, key, io)
+    if last is not None:
+        if not hasattr(last, "__index__") or operator.index(last) < 1:
+            raise ArgumentError(f"last must be a whole number from 1 up, not {last!r}")
+        if last > len(run):
+            warn(f"asked for the last {last} checkpoints, but there are only {len(run)}")
+        run = run[-last:]
+    shares = _shares(max(len(run), 1), ema, weights)
+    return Blend.weighted(
+        aligned(run, like, key, io, factors), np.array([shares]), method="average", weights=shares
+    )
+
+
+def _shares(count: int, ema: float | None, weights: Sequence[float] | None) -> list[float]:
+    if ema is not None:
+        if not 0 <= (decay := number(ema, "ema")) <= 1:
+            raise ArgumentError(f"ema is a decay from 0 to 1, not {decay}")
+        return ema_weights(count, decay)
+    values = [1.0] * count if weights is None else numbers(weights, "the weights")
+    if len(values) != count:
+        raise ArgumentError(f"there are {count} checkpoints to average but {len(values)} weights")
+    if abs(total := sum(values)) < 1e-8:
+        raise ArgumentError("the weights sum to zero")
+    return [value / total for value in values]
+
+
+def _expanded(sources: Any) -> list[Any]:
+    given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if len(given) != 1 or not isinstance(given[0], str | os.PathLike):
+        return given
+    path = Path(given[0]).expanduser()
+    if not path.exists() and re.search(r"[*?[]", str(path)):
+        if matches := glob.glob(str(path)):
+            return sorted(matches)
+        raise MissingFileError(f"nothing matches {path}")
+    if not path.is_dir():
+        return given
+    with file_errors(path):
+        entries = sorted(path.iterdir())
+    folders = [
+        entry for entry in entries if entry.is_dir() and re.fullmatch(r"\D+[-_=]?\d+", entry.name)
+    ]
+    files = [
+        entry
+        for entry in entries
+        if entry.is_file() and directories.is_whole_checkpoint(entry.name)
+    ]
+    return [folder for folder in folders if directories.weight_files(folder)] or files or given
+
+
+def _is_last(path: Any) -> bool:
+    return _LAST.fullmatch(os.path.basename(path)) is not None
+
+
+def _natural(path: Any) -> tuple[bool, list[Any]]:
+    """checkpoint-4 before checkpoint-12, and last.ckpt after both."""
+    parts = re.split(r"([0-9]+)", os.fspath(path))
+    return _is_last(path), [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _without_repeats(run: list[Any], key: str | None, io: Io) -> list[Any]:
+    """Count a step once, though a link or a `last.ckpt` gives it a second name."""
+    kept: dict[str, Any] = {}
+    for path in run:
+        twin = kept.get(real := os.path.realpath(path))
+        if twin is None and _is_last(path):
+            ours = Checkpoint(path, key, io=io)
+            twin = next(
+                (
+                    old
+                    for old in reversed(kept.values())
+                    if _same(ours, Checkpoint(old, key, io=io))
+                ),
+                None,
+            )
+        if twin is None:
+            kept[real] = path
+        else:
+            warn(f"{path} is the same step as {twin}, which is counted once")
+    return list(kept.values())
+
+
+def _same(a: Checkpoint, b: Checkpoint) -> bool:
+    return a.catalog.names == b.catalog.names and first_difference(a.catalog, b.catalog) is None
