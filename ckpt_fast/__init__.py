@@ -59,11 +59,16 @@ from ckpt_fast.errors import (
     NonFiniteError,
     OutputExistsError,
     StorageError,
+    WorkerError,
 )
 from ckpt_fast.formats.publish import restore
+from ckpt_fast.methods.adapter_sums import combine_adapters
 from ckpt_fast.methods.average import average
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.linear import blend, copy
+from ckpt_fast.methods.lora import lora
+from ckpt_fast.methods.merge import merge
+from ckpt_fast.methods.recipe import recipe
 from ckpt_fast.reports.comparison import diff
 from ckpt_fast.reports.digests import content_hash, hashes
 from ckpt_fast.reports.overview import inspect
@@ -89,10 +94,12 @@ __all__ = [
     "OutputExistsError",
     "Slider",
     "StorageError",
+    "WorkerError",
     "average",
     "blend",
     "bspline_interpolate_states",
     "capture_init",
+    "combine_adapters",
     "content_hash",
     "convert_keys_dict_to_single_str",
     "convert_state_dict_keys_to_single_str",
@@ -122,13 +129,16 @@ __all__ = [
     "load_state_dict",
     "load_state_dict_from_bin",
     "load_state_dict_from_safetensors",
+    "lora",
     "lora_scale_states",
+    "merge",
     "neighbor_interpolate_states",
     "prepare_model_for_eval",
     "prepare_model_for_training",
     "print_config",
     "print_memory_usage",
     "print_trainable_parameters",
+    "recipe",
     "release_memory",
     "restore",
     "save_bnn",

@@ -8,16 +8,28 @@ from typing import Any
 
 from ckpt_fast.errors import ArgumentError
 
+_FLAGS = {"true": 1, "false": 0}
+
 
 def number(value: Any, what: str) -> float:
-    """A finite number, also from a numpy or torch scalar or from text such as "1e-3"."""
+    """A finite number, also from a numpy or torch scalar or from text such as "1e-3" or "true"."""
     try:
-        result = float(value)
+        result = float(
+            _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
+        )
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise ArgumentError(f"{what} must be a number, not {value!r:.80}") from None
     if not math.isfinite(result):
         raise ArgumentError(f"{what} must be finite, not {'NaN' if math.isnan(result) else result}")
     return result
+
+
+def whole_number(value: Any, what: str, least: int, most: float = math.inf) -> int:
+    result = value if type(value) is int else number(value, what)
+    if result != int(result) or not least <= result <= most:
+        span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+        raise ArgumentError(f"{what} must be a whole number {span}, not {value!r:.80}")
+    return int(result)
 
 
 def is_list(value: Any) -> bool:

@@ -54,6 +54,10 @@ class DeviceError(CheckpointError, RuntimeError):
     """A device is absent, out of memory or failed."""
 
 
+class WorkerError(CheckpointError, RuntimeError):
+    """A worker or scheduler is unreachable, or cannot do its share."""
+
+
 class MissingPackageError(CheckpointError, ImportError):
     """A feature needs an optional package."""
 

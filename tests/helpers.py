@@ -96,7 +96,7 @@ def tree(folder):
 
 def python(code, *arguments, **options):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
 def cli(*arguments, ok=True, **options):

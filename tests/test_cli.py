@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import subprocess
@@ -118,3 +119,11 @@ def test_a_terminal_gets_a_progress_bar(paths, tmp_path):
     assert " kB" in os.read(reader, 65536).decode()
     os.close(reader)
     os.close(terminal)
+
+
+def test_bench_reports_both_paths(tmp_path):
+    paths = save_all(tmp_path, [state(k, torch.bfloat16, {"w": (300, 300)}) for k in range(2)])
+    ours, plain = json.loads(cli("bench", *paths, "--json").stdout)
+    assert (ours["name"], plain["name"]) == ("ckpt_fast", "plain")
+    assert 0 < ours["error"] <= 2**-7 < plain["error"]
+    assert all(row["peak_bytes"] > 1e7 and row["gigabytes_per_second"] > 0 for row in (ours, plain))

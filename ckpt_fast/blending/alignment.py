@@ -21,9 +21,8 @@ from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Flags, Ints
 from ckpt_fast.engine import tables
 from ckpt_fast.errors import MismatchError, counted, listing
-from ckpt_fast.formats.catalog import Catalog, unite
-
-_FACTOR = re.compile(r"[._](lora_(embedding_)?[AB]|lora[._](up|down))(\.|$)")
+from ckpt_fast.formats.adapters import has_factors
+from ckpt_fast.formats.catalog import Catalog
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,10 @@ def align_exactly(checkpoints: Sequence[Checkpoint]) -> Alignment:
 
 
 def align(
-    checkpoints: Sequence[Checkpoint], like: Checkpoint | None = None, factors: bool = False
+    checkpoints: Sequence[Checkpoint],
+    like: Checkpoint | None = None,
+    factors: bool = False,
+    advice: str = "",
 ) -> Alignment:
     """The output takes its names from `like`, which also supplies what the inputs do not share."""
     if not factors:
@@ -131,7 +133,7 @@ def align(
     if like is not None:
         blended = _shared_lengths(pairings, notes)
     elif problems := [problem for pairing in pairings[1:] for problem in pairing.problems()]:
-        raise MismatchError("\n".join([*problems, _advice(pairings)]))
+        raise MismatchError("\n".join([*problems, advice or _advice(pairings)]))
     notes += _side_file_notes(model.checkpoint, checkpoints)
     template = Template(model.checkpoint, untie=untie, dequantized=bool(model.scaled))
     distinct = tuple(dict.fromkeys(notes))
@@ -143,12 +145,8 @@ def _recipe(checkpoints: Sequence[Checkpoint], like: Checkpoint | None) -> dict[
     return inputs if like is None else {**inputs, "like": like.origin.name}
 
 
-def is_adapter(catalog: Catalog) -> bool:
-    return any("lora" in name and _FACTOR.search(name) for name in catalog.names)
-
-
 def refuse_adapters(checkpoints: Sequence[Checkpoint]) -> None:
-    if len(checkpoints) > 1 and all(is_adapter(entry.catalog) for entry in checkpoints[:2]):
+    if len(checkpoints) > 1 and all(has_factors(entry.catalog) for entry in checkpoints[:2]):
         raise MismatchError(
             f"{checkpoints[0].label} and {checkpoints[1].label} hold LoRA factors, and blending A "
             "and B separately does not blend their product. Use combine_adapters (ckpt-fast "
@@ -224,18 +222,8 @@ def _without_tied_head(pairing: Pairing) -> Pairing:
 
 
 def _with_head(model: Input, head: str) -> Input:
-    catalog, embedding = model.catalog, embeddings.embedding_name(model.catalog)
-    if embedding is None:
-        return model
-    row = catalog.rows[embedding]
     # Wrappers belong to the input that has the head; heads lie outside the base model.
-    name = re.sub(r"^((module|model|_orig_mod)\.)+", "", head)
-    extended = unite([catalog, catalog.take([row], [name])])
-    extended = replace(
-        extended, ties={**extended.ties, name: catalog.ties.get(embedding, embedding)}
-    )
-    defaults = np.append(model.default_dtypes, model.default_dtypes[row])
-    return model._replace(catalog=extended, default_dtypes=defaults)
+    return model.with_head(re.sub(r"^((module|model|_orig_mod)\.)+", "", head))
 
 
 def _advice(pairings: Sequence[Pairing]) -> str:

@@ -98,7 +98,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """The model's config.json, or an empty dict."""
-        if self.origin.directory is None:
+        if self.origin.config is not None or self.origin.directory is None:
             return self.origin.config or {}
         return read_json_object(self.origin.directory / "config.json")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,25 @@ def head_name(catalog: Catalog) -> str | None:
     return embedding and next(
         (h for h in heads if catalog.shape(h) == catalog.shape(embedding)), None
     )
+
+
+def with_head(catalog: Catalog, name: str) -> Catalog:
+    """With `name` as a second name for the embedding, if there is one."""
+    embedding = embedding_name(catalog)
+    if embedding is None or name in catalog.rows:
+        return catalog
+    extended = catalog.take([*range(len(catalog)), catalog.rows[embedding]], [*catalog.names, name])
+    return replace(extended, ties={**catalog.ties, name: catalog.ties.get(embedding, embedding)})
+
+
+def omitted_head(checkpoint: Checkpoint) -> str | None:
+    """The name of a language model's tied head, if its file leaves that out."""
+    config = checkpoint.config
+    generates = re.search(
+        "ForCausalLM|LMHeadModel|ForConditionalGeneration", str(config.get("architectures"))
+    )
+    omitted = says_tied(config) and generates and head_name(checkpoint.catalog) is None
+    return "lm_head.weight" if omitted else None
 
 
 def has_own_head(catalog: Catalog) -> bool:

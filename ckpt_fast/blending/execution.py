@@ -111,7 +111,9 @@ class Compiler:
             table.add(number, rows, jobs, self.inputs(layout, rows), Coefficients(weights))
             if plan.solver and surveyor and solved.any():
                 rows, inputs = task.rows[solved], self.inputs(layout, task.rows[solved])
-                found = plan.solver(surveyor.statistics(inputs, blended[solved]), rows)
+                found = plan.solver(
+                    surveyor.statistics(inputs, blended[solved]), plan.parameters_of(rows)
+                )
                 jobs = _jobs(task.part(solved), 2 * group[solved], 0, blended[solved], found.op)
                 table.add(number, rows, jobs, inputs, found)
             rest = layout.lengths[task.rows] - blended
@@ -125,7 +127,7 @@ class Compiler:
         return table.finish(self.stores, tasks)
 
 
-def _jobs(task: Task, group: Ints, start: Ints | int, count: Ints, float_op: int) -> Records:
+def _jobs(task: Task, group: Ints, start: Ints | int, count: Ints, float_op: Ints | int) -> Records:
     codes = task.plan.layout.dtypes[task.rows]
     scalar = dtypes.IS_INTEGER[codes] & (8 * count == dtypes.BITS[codes])
     jobs = np.empty(len(count), _cpu.JOB)

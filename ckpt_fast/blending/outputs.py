@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from ckpt_fast.blending.plan import Plan
 from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Dtype, Ints
 from ckpt_fast.engine import tables
-from ckpt_fast.errors import ArgumentError, file_errors
+from ckpt_fast.errors import ArgumentError, file_errors, unknown
 from ckpt_fast.formats import directories, hub, shards
 from ckpt_fast.formats.files import PathLike
 from ckpt_fast.formats.shards import Shard
@@ -31,6 +33,8 @@ class Model:
     template: Template
     recipe: Mapping[str, Any]  # saved in the metadata
     dtype: Dtype | None = None  # of its floats, unless the sink is given another
+    # Told the dtype that a sink is about to use, so that it can warn of what that would lose.
+    review: Callable[[Dtype | None], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,29 @@ def output_path(path: PathLike) -> Path:
     if not text or "\0" in text or text.startswith(hub.PREFIX):
         raise ArgumentError(f"{text!r} is not a local path to write to")
     return Path(os.path.expanduser(text)).absolute()
+
+
+def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[str]:
+    """A path for each entry: {i} is its number, and {t} or {t:.2f} its field `t`."""
+
+    def fill(place: re.Match[str], values: Mapping[str, float]) -> str:
+        if place[1] not in values:
+            raise unknown("field in the output path", place[1], values)
+        try:
+            return format(values[place[1]], place[2] or ("d" if place[1] == "i" else "g"))
+        except ValueError as error:
+            raise ArgumentError(f"cannot use {place[0]} in the output path: {error}") from None
+
+    paths = [
+        re.sub(
+            r"\{(\w+)(?::([^{}]*))?\}", functools.partial(fill, values={**own, "i": index}), pattern
+        )
+        for index, own in enumerate(fields)
+    ]
+    if len(set(paths)) < len(paths):
+        names = " or ".join(f"{{{name}}}" for name in [*fields[0], "i"])
+        raise ArgumentError(f"each result needs a path of its own: put {names} in {pattern!r}")
+    return paths
 
 
 def lay_out(model: Model, location: PathLike, dtype: Dtype | None, max_shard_bytes: int) -> Output:

@@ -58,6 +58,20 @@ class Layout:
     def output_sizes(self, codes: Ints) -> Ints:
         return self.lengths * tables.ITEM_SIZE[np.minimum(codes, _cpu.BYTES)]
 
+    def take(self, rows: Ints) -> Layout:
+        """Some of the tensors, with only the stores that they use and no ties."""
+        inputs, kept = self.inputs[rows], self.kept[rows]
+        used = np.setdiff1d(np.append(inputs["store"], kept["store"]), [ABSENT])
+        for operands in (inputs, kept):
+            present = operands["store"] != ABSENT
+            operands["store"][present] = np.searchsorted(used, operands["store"][present])
+        stores = [self.stores[number] for number in used.tolist()]
+        names, shapes = (
+            [column[row] for row in rows.tolist()] for column in (self.names, self.shapes)
+        )
+        columns = self.dtypes[rows], self.lengths[rows], inputs, self.blended[rows], kept
+        return Layout(names, shapes, *columns, stores, self.labels, files_under(stores), {})
+
     def inputs_of(self, row: int) -> Catalog:
         """The bytes of each input that one tensor is made from."""
         operands = [*self.inputs[row].tolist(), self.kept[row].tolist()]
@@ -137,12 +151,14 @@ class Coefficients(NamedTuple):
     """What a solver decides for some float tensors."""
 
     weights: Floats  # [rows, K]
-    op: int = _cpu.SUM
+    op: int | Ints = _cpu.SUM
     masks: Records | None = None  # [rows, K], for the sparse operations
 
 
-# Takes statistics of some rows of the layout, and those rows.
-Solver: TypeAlias = "Callable[[Statistics, Ints], Coefficients]"
+# By name: [T] for a setting of the whole merge, and [T, N] for one that each model has.
+Parameters: TypeAlias = Mapping[str, Records]
+# Takes the statistics and the parameters of some tensors.
+Solver: TypeAlias = "Callable[[Statistics, Parameters], Coefficients]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,8 +168,7 @@ class Plan:
     # For weights that depend on the data. It is asked about float tensors as their turn comes;
     # `weights` still chooses among the others.
     solver: Solver | None = None
-    # Per-tensor settings that a solver uses, each [T] or [T, K], to show in a dry run.
-    parameters: Mapping[str, Floats] = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         layout = self.layout
@@ -165,8 +180,12 @@ class Plan:
                     "can be copied but not scaled by weights that do not sum to one"
                 )
 
-    def weights_of(self, rows: Ints) -> Floats:
-        return self.weights[rows if len(self.weights) > 1 else np.zeros_like(rows)]
+    def parameters_of(self, rows: Ints) -> Parameters:
+        return {name: values[rows] for name, values in self.parameters.items()}
+
+    def take(self, rows: Ints) -> Plan:
+        weights = self.weights if len(self.weights) == 1 else self.weights[rows]
+        return Plan(self.layout.take(rows), weights, self.solver, self.parameters_of(rows))
 
     def settings_of(self, row: int) -> tuple[float, ...]:
         """The weights and parameters of one tensor, to compare with another's."""

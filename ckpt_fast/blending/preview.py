@@ -16,13 +16,14 @@ from ckpt_fast.formats.files import SourceFile
 def settings(plan: Plan) -> list[str]:
     """How each tensor is made."""
     layout = plan.layout
-    shown = plan.parameters if plan.solver else {"weights": plan.weights}
+    shown = plan.parameters if plan.parameters or plan.solver else {"weights": plan.weights}
     lines = []
     for row in range(len(layout)):
         numbers = (
             f"{name} "
             + " ".join(f"{x:.6g}" for x in np.ravel(values[row if len(values) > 1 else 0]))
             for name, values in shown.items()
+            if not name.startswith("_")
         )
         line = "; ".join(numbers) if dtypes.IS_FLOAT[layout.dtypes[row]] else "copied"
         if layout.blended[row] < layout.lengths[row]:

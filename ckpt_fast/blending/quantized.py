@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt_fast import dtypes
+from ckpt_fast.blending import embeddings
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.dtypes import Ints, Shape
 from ckpt_fast.engine.reading import Stored
@@ -46,6 +47,12 @@ class Input(NamedTuple):
     @property
     def label(self) -> str:
         return self.checkpoint.label
+
+    def with_head(self, name: str) -> Input:
+        """With the tied head that its file leaves out, as a second name for the embedding."""
+        extended = embeddings.with_head(self.catalog, name)
+        sources = [self.catalog.rows[extended.ties.get(own, own)] for own in extended.names]
+        return self._replace(catalog=extended, default_dtypes=self.default_dtypes[sources])
 
 
 @dataclass(frozen=True)

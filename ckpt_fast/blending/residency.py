@@ -77,7 +77,7 @@ def settle(
 
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:
     """The permutation that makes a tensor contiguous, if its memory has no gaps."""
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     return order if tensor.permute(order).is_contiguous() else None
 
 

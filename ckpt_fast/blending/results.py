@@ -56,6 +56,8 @@ class Blend:
         self, target: targets.Target, *, check_finite: bool = True, route: Route = "auto"
     ) -> None:
         """Overwrite the tensors of a module or dict, in their own dtypes and on their devices."""
+        if self.model.review:
+            self.model.review(targets.main_dtype(target))
         settings = Settings(check_finite, route=route)
         targets.write_into(self.model.plans, target, self.model.template.ties_head, settings)
 
@@ -74,7 +76,10 @@ class Blend:
         Batch([self]).save([path], dtype, max_shard_size, overwrite, **options)
 
     def output_dtype(self, dtype: DtypeLike | None) -> Dtype | None:
-        return self.model.dtype if dtype is None else float_dtype(dtype)
+        chosen = self.model.dtype if dtype is None else float_dtype(dtype)
+        if self.model.review:
+            self.model.review(chosen)
+        return chosen
 
 
 class Batch(Sequence[Blend]):
@@ -119,12 +124,17 @@ class Batch(Sequence[Blend]):
         device: DeviceLike = "cpu",
         route: Route = "auto",
         memory: int | str = DEFAULT_MEMORY,
+        executor: Any = None,
         progress: ByteProgress | None = None,
     ) -> None:
-        """Write each blend to its path. `progress` is called with the bytes written and the total."""
+        """Write each blend to its path. After a kill, the same call redoes only unfinished shards.
+
+        `executor` is a concurrent.futures.Executor or a Dask client, to spread shards over workers.
+        `progress` is called with the bytes written and the total.
+        """
         settings = Settings(check_finite, device, route, memory=parse_size(memory))
         if outputs := self.outputs(paths, dtype, max_shard_size):
-            saving.save(outputs, settings, overwrite, progress)
+            saving.save(outputs, settings, overwrite, progress, executor)
 
     def outputs(
         self, paths: Sequence[PathLike], dtype: DtypeLike | None, max_shard_size: int | str

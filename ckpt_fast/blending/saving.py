@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ckpt_fast.blending.loading import state_dicts
 from ckpt_fast.blending.outputs import Output
+from ckpt_fast.blending.scale_out import scatter
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
 from ckpt_fast.engine.backends import device_errors, resolve_device
 from ckpt_fast.engine.settings import Settings
@@ -40,9 +41,13 @@ def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
 
 
 def save(
-    outputs: Sequence[Output], settings: Settings, overwrite: bool, progress: ByteProgress | None
+    outputs: Sequence[Output],
+    settings: Settings,
+    overwrite: bool,
+    progress: ByteProgress | None,
+    executor: Any = None,
 ) -> None:
-    if settings.device != "cpu":
+    if executor is None and settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
     check_outputs(outputs, overwrite)
     publish.allow_locks(len(outputs))
@@ -65,8 +70,13 @@ def save(
         )
         total = sum(job.size for job in jobs)
         report = (lambda share: progress(round(share * total), total)) if progress else None
-        with device_errors(settings.device):
-            write_shards(jobs, replace(settings, streaming=True), report)
+        for job in jobs:
+            job.path.parent.mkdir(parents=True, exist_ok=True)
+        if executor is None:
+            with device_errors(settings.device):
+                write_shards(jobs, replace(settings, streaming=True), report)
+        else:
+            scatter(jobs, replace(settings, streaming=True), executor, report)
         for output, stage in zip(outputs, stages):
             _stage_the_rest(output, stage, settings)
         # Publishing one output may replace an input of the next, so all are checked first.

@@ -62,7 +62,7 @@ def write_shards(
         for number in np.flatnonzero(last == end).tolist():
             with file_errors(jobs[number].path):
                 publish.sync(Path(files[number].path))
-                publish.move(Path(files[number].path), jobs[number].path)
+                os.replace(files[number].path, jobs[number].path)
         begin, done = end, done + size
 
 

@@ -65,6 +65,14 @@ def tensors_of(target: Target) -> dict[str, torch.Tensor]:
     return {name: value for name, value in target.items() if isinstance(value, torch.Tensor)}
 
 
+def main_dtype(target: Target) -> dtypes.Dtype | None:
+    """That of the target's largest float tensor."""
+    floats = [tensor for tensor in tensors_of(target).values() if tensor.is_floating_point()]
+    return (
+        dtypes.from_torch(max(floats, key=lambda tensor: tensor.numel()).dtype) if floats else None
+    )
+
+
 def place(plans: Sequence[Plan], target: Target, ties_head: bool) -> Placement:
     """Check that every tensor has a place of its shape in the target, before anything is written."""
     available = tensors_of(target)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.cli import blending, doctor, reporting
+from ckpt_fast.cli import bench, blending, doctor, merging, reporting
 from ckpt_fast.cli.terminal import notice
 from ckpt_fast.errors import CheckpointError, CheckpointWarning
 from ckpt_fast.version import VERSION
@@ -28,9 +28,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "interpolate": blending.interpolate,
     "average": blending.average,
     "convert": blending.convert,
+    "merge": merging.merge,
+    "lora": merging.lora,
+    "combine-adapters": merging.combine_adapters,
+    "batch": merging.batch,
     "inspect": reporting.inspect,
     "hash": reporting.hash_,
     "diff": reporting.diff,
+    "bench": bench.bench,
     "doctor": doctor.doctor,
 }
 for name, command in COMMANDS.items():

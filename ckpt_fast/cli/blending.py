@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from ckpt_fast.arguments import number
+from ckpt_fast.blending.outputs import numbered_paths
 from ckpt_fast.cli.options import (
     Destination,
     Factors,
@@ -98,8 +97,6 @@ def interpolate(
     factors: Factors = False,
 ) -> None:
     """Write points of a B-spline through checkpoints, reading each checkpoint once."""
-    if (points is None) == (steps is None):
-        raise ArgumentError("give either --points or --steps")
     positions = None if at is None else parse_numbers(at, "--at")
     curve = Curve(
         sources,
@@ -111,27 +108,10 @@ def interpolate(
         io=io,
         factors=factors,
     )
-    if points is None:
-        values = np.linspace(curve.at[0], curve.at[-1], steps or 0).tolist()
-    else:
-        values = parse_numbers(points, "--points")
-    paths = [_fill_in(output, t, index) for index, t in enumerate(values)]
-    if len(set(paths)) < len(paths):
-        raise ArgumentError(
-            "each point needs a path of its own: put {t} or {i} in --output, as in 'out/{t}'"
-        )
+    values = curve.points(None if points is None else parse_numbers(points, "--points"), steps)
+    paths = numbered_paths(output, [{"t": t} for t in values])
     writer.prepare(paths)
     writer.write(curve.sweep(values), paths)
-
-
-def _fill_in(pattern: str, t: float, index: int) -> str:
-    def value(field: re.Match[str]) -> str:
-        try:
-            return format(t, field[2] or "g") if field[1] == "t" else format(index, field[2] or "d")
-        except ValueError as error:
-            raise ArgumentError(f"cannot use {field[0]} in --output: {error}") from None
-
-    return re.sub(r"\{([ti])(?::([^{}]*))?\}", value, pattern)
 
 
 @writes

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from ckpt_fast.arguments import number
-from ckpt_fast.blending import preview, saving
+from ckpt_fast.blending import preview, saving, scale_out
 from ckpt_fast.blending.outputs import Output, output_path
 from ckpt_fast.blending.results import DEFAULT_SHARD_SIZE, Batch, Blend
 from ckpt_fast.cli.terminal import print_table, progress_bar
@@ -82,7 +82,7 @@ class Writer:
     def write(self, blends: Sequence[Blend], paths: Sequence[str]) -> None:
         self.write_outputs(Batch(blends).outputs(paths, self.dtype, self.max_shard_size))
 
-    def write_outputs(self, outputs: Sequence[Output]) -> None:
+    def write_outputs(self, outputs: Sequence[Output], scheduler: str | None = None) -> None:
         settings = Settings(
             self.check_finite, self.device, self.route, memory=parse_size(self.memory)
         )
@@ -91,8 +91,8 @@ class Writer:
             _print_preview(outputs)
             return
         sizes = [sum(output.file_sizes().values()) for output in outputs]
-        with progress_bar() as progress:
-            saving.save(outputs, settings, self.force, progress)
+        with scale_out.dask_client(scheduler) as executor, progress_bar() as progress:
+            saving.save(outputs, settings, self.force, progress, executor)
         for output, size in zip(outputs, sizes):
             print(
                 f"wrote {printable(output.path)} ({counted(len(output.codes), 'tensor')}, {format_size(size)})"

@@ -15,7 +15,7 @@ from ckpt_fast.dtypes import Dtype, Shape
 from ckpt_fast.engine import memory, tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import ABSENT, Work
+from ckpt_fast.engine.tables import ABSENT, Bytes, Work
 from ckpt_fast.formats.catalog import Catalog, Computed, Store
 from ckpt_fast.formats.files import SourceFile
 
@@ -61,6 +61,37 @@ class Stored:
         out = np.empty(math.prod(self.shape), str(dtype))
         self.read_into(out, 0, dtype)
         return out.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Mixed(Computed):
+    """A weighted sum of float tensors, rounded to a dtype, as an input to further work."""
+
+    inputs: tuple[Stored, ...]
+    weights: tuple[float, ...]
+    dtype: Dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.inputs[0].shape) * self.dtype.bits // 8
+
+    @property
+    def sources(self) -> list[Store]:
+        return [tensor.store for tensor in self.inputs]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(tensor.stored_bytes for tensor in self.inputs)
+
+    def fill(self, out: Bytes, offset: int) -> None:
+        width, size = len(self.inputs), self.dtype.bits // 8
+        places = [(tensor.offset, tensor.dtype.code) for tensor in self.inputs]
+        inputs = tables.operands(np.arange(width), *np.transpose(places))
+        target = tables.operands([width], -offset, self.dtype.code)
+        jobs = tables.uniform_jobs(target, len(out) // size, width, _cpu.SUM)
+        jobs["start"] = offset // size
+        work = Work([*self.sources, out], jobs, inputs, np.array(self.weights))
+        Host(work.stores, _UNCHECKED).mix(work)
 
 
 class ByteReader:

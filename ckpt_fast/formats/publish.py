@@ -135,7 +135,9 @@ class Stage:
         if len(os.fsencode(name)) > 200:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
         self.folder = path / STAGING if self._inside else path.parent / f".{name}{STAGING}"
-        self.work, self.new, self._old = (self.folder / part for part in ("work", "new", "old"))
+        self._scratch, self.new, self._old = (self.folder / name for name in ("work", "new", "old"))
+        # Named anew by each run, so that a worker left over from another cannot write into it.
+        self.work = self._scratch / os.urandom(8).hex()
         self._journal = self.folder / "swap.json"
         self._lock = -1
         self.resumable = False
@@ -158,7 +160,7 @@ class Stage:
             # Finished shards outlast an interruption or a fault of the machine, but not bad input.
             stopped = error is not None and not isinstance(error, ValueError | FileExistsError)
             if stopped and self.resumable and any(self.new.rglob("*.safetensors")):
-                shutil.rmtree(self.work, ignore_errors=True)
+                shutil.rmtree(self._scratch, ignore_errors=True)
             else:
                 self._clear()
                 (self.folder / "lock").unlink(missing_ok=True)
@@ -198,13 +200,13 @@ class Stage:
         if not (self.resumable and path.is_file() and path.read_bytes() == encode_json(record)):
             self._clear()
             path.write_bytes(encode_json(record))
-        shutil.rmtree(self.work, ignore_errors=True)
-        self.work.mkdir(exist_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self.work.mkdir(parents=True)
         self.new.mkdir(exist_ok=True)
 
     def _clear(self) -> None:
         (self.folder / "run.json").unlink(missing_ok=True)
-        for folder in (self.work, self.new, self._old):
+        for folder in (self._scratch, self.new, self._old):
             with suppress(FileNotFoundError):
                 shutil.rmtree(folder)
 

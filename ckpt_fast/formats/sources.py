@@ -32,7 +32,7 @@ class Origin:
     # The folders that hold weights, "" being the top, and what their files are called. Tensors of
     # other folders are named "folder/name".
     stems: Mapping[str, str] = field(default_factory=dict)
-    config: Mapping[str, Any] | None = None  # of a model in memory
+    config: Mapping[str, Any] | None = None  # of a model in memory, or in place of config.json
     # Names that occur in two files with no index to choose between them; they must be equal.
     repeats: tuple[tuple[Catalog, Catalog], ...] = ()
 

@@ -229,7 +229,7 @@ def write(content: Any, path: Path, observe: Callable[[Any], None] = lambda data
             return stream.write(data)
 
         try:
-            torch.save(content, SimpleNamespace(write=put, flush=stream.flush))  # type: ignore[arg-type]
+            torch.save(content, SimpleNamespace(write=put, flush=stream.flush))
         except RuntimeError as error:
             # torch reports a failed write as a fault of its own, with the real one behind it.
             if isinstance(error.__context__, OSError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import operator
 import os
 import re
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_fast.arguments import number, numbers
+from ckpt_fast.arguments import number, numbers, whole_number
 from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.blending.results import Blend
 from ckpt_fast.engine.reading import first_difference
@@ -59,8 +58,7 @@ def average(
             )
         run = _without_repeats(run, key, io)
     if last is not None:
-        if not hasattr(last, "__index__") or operator.index(last) < 1:
-            raise ArgumentError(f"last must be a whole number from 1 up, not {last!r}")
+        last = whole_number(last, "last", 1)
         if last > len(run):
             warn(f"asked for the last {last} checkpoints, but there are only {len(run)}")
         run = run[-last:]

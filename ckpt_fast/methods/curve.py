@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ckpt_fast import _cpu
-from ckpt_fast.arguments import numbers
+from ckpt_fast.arguments import numbers, whole_number
 from ckpt_fast.blending.checkpoint import Source
 from ckpt_fast.blending.results import Batch, Blend
 from ckpt_fast.blending.slider import Slider, point_on
@@ -25,12 +24,7 @@ _MIN_GAP = 1e-9
 
 def fit(at: Any, order: Any, anchors: int, what: str = "at") -> _cpu.Spline:
     """The not-a-knot spline through anchors at some positions, as scipy's make_interp_spline."""
-    try:
-        order = operator.index(order)
-    except TypeError:
-        order = -1
-    if order < 0:
-        raise ArgumentError("order must be a whole number from 0 up")
+    order = whole_number(order, "order", 0)
     positions = numbers(at, what)
     if len(positions) != anchors:
         raise ArgumentError(
@@ -97,6 +91,16 @@ class Curve:
         weights = np.array([self.weights(t, extrapolate)])
         recipe = {"method": "bspline", "at": self.at, "order": self.order, "t": float(t)}
         return Blend.weighted(self._alignment, weights, **recipe)
+
+    def points(self, points: Sequence[float] | None, steps: int | None) -> list[float]:
+        """The given points, or else `steps` of them from the first anchor to the last."""
+        if (points is None) == (steps is None):
+            raise ArgumentError("give either points or steps (--points or --steps)")
+        if steps is None:
+            return numbers(points, "the points")
+        return np.linspace(
+            self.at[0], self.at[-1], whole_number(steps, "steps", 2, 100_000)
+        ).tolist()
 
     def sweep(self, points: Iterable[float], extrapolate: bool | None = None) -> Batch:
         """The blends at many points, to compute in one pass over the anchors."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpt_fast.arguments import is_list
+from ckpt_fast.blending.alignment import Alignment
 from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.blending.outputs import Model
 from ckpt_fast.blending.plan import copy_plan
@@ -31,7 +32,10 @@ def blend(
     A weight may be a list, which is a gradient over the layers. `{pattern: weights}` gives weights
     by tensor name; the first pattern that matches applies, and "*" matches all.
     """
-    alignment = aligned(sources, like, key, io, factors)
+    return weighted_sum(aligned(sources, like, key, io, factors), weights)
+
+
+def weighted_sum(alignment: Alignment, weights: Any) -> Blend:
     schedules = _schedules(weights, alignment.layout.width)
     tensors = Tensors(alignment.layout.names)
     if unused := tensors.unused(schedules):

@@ -73,6 +73,11 @@ def _gradient(value: Any, what: str) -> tuple[float, ...]:
     return tuple(points)
 
 
+def normalized(weights: Floats, wanted: Floats) -> Floats:
+    """[T, N] weights, scaled to sum to one in the rows where that is wanted."""
+    return weights / np.where(wanted, weights.sum(axis=1), 1)[:, None]
+
+
 def as_json(rules: Schedule) -> Any:
     values = [
         rule.gradient[0] if len(rule.gradient) == 1 else list(rule.gradient) for rule in rules

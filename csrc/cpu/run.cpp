@@ -18,10 +18,22 @@ class Worker {
   // Calls report(job, fault) for each fault, and gives up the chunk if that returns false.
   template <class Report>
   bool run(const Chunk& chunk, Report report) {
+    reader_.next_chunk();
+    if (chunk.end - chunk.begin > chunk.step) return run_together(chunk, report);
+    // In a single step the jobs can take turns with one buffer, however many they are.
+    for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
+      if (!run_together({j, j + 1, chunk.begin, chunk.end, chunk.step}, report)) return false;
+    }
+    return true;
+  }
+
+ private:
+  template <class Report>
+  bool run_together(const Chunk& chunk, Report report) {
     place_outputs(chunk);
     for (int64_t begin = chunk.begin; begin < chunk.end; begin += chunk.step) {
       const int64_t end = std::min(chunk.end, begin + chunk.step);
-      reader_.next_chunk();
+      if (begin > chunk.begin) reader_.next_chunk();
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
         Mix mix = reader_.gather(table_.jobs[j], begin, end);
         mix.out = outputs_[j - chunk.first_job];
@@ -41,7 +53,6 @@ class Worker {
     return true;
   }
 
- private:
   bool is_buffered(const Job& job) const { return job.out.store < 0 || stores_.is_file(job.out); }
 
   // A buffer lies within its page as its bytes will in the file, as direct writes require.

@@ -1,0 +1,85 @@
+"""The commands for recipes, adapters and job files."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ckpt_fast.blending.results import Batch
+from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
+from ckpt_fast.methods import adapter_sums
+from ckpt_fast.methods.jobs import read_jobs
+from ckpt_fast.methods.lora import lora as bake
+from ckpt_fast.methods.recipe import recipe as read_recipe
+
+Adapters = Annotated[
+    list[str], typer.Argument(help="PEFT directories, or kohya or diffusers files.")
+]
+
+
+@writes
+def merge(
+    writer: Writer,
+    recipe: Annotated[str, typer.Argument(help="A mergekit YAML file.")],
+    output: Annotated[str, typer.Argument(help="A model directory, or a .safetensors file.")],
+    seed: Annotated[int, typer.Option(help="For the DARE methods.")] = 0,
+    io: IoMode = "auto",
+) -> None:
+    """Run a mergekit recipe."""
+    writer.write([read_recipe(recipe, seed=seed, io=io)], [output])
+
+
+@writes
+def lora(
+    writer: Writer,
+    base: OneSource,
+    adapters: Adapters,
+    output: Destination,
+    strengths: Annotated[
+        str | None, typer.Option(help="One for each adapter; 1 by default.")
+    ] = None,
+    key: Key = None,
+    io: IoMode = "auto",
+) -> None:
+    """Bake LoRA adapters into a model."""
+    given = None if strengths is None else parse_numbers(strengths, "--strengths")
+    writer.write([bake(base, adapters, given, key=key, io=io)], [output])
+
+
+@writes
+def combine_adapters(
+    writer: Writer,
+    adapters: Adapters,
+    output: Destination,
+    weights: Annotated[str | None, typer.Option(help="One for each adapter; 1 by default.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(help="Truncate the result to this rank by SVD.")
+    ] = None,
+    io: IoMode = "auto",
+) -> None:
+    """Write the exact weighted sum of LoRA adapters as one PEFT adapter."""
+    given = None if weights is None else parse_numbers(weights, "--weights")
+    writer.write([adapter_sums.combine_adapters(adapters, given, rank=rank, io=io)], [output])
+
+
+@writes
+def batch(
+    writer: Writer,
+    jobs: Annotated[str, typer.Argument(help="A YAML file of blends, sweeps, grids and recipes.")],
+    scheduler: Annotated[
+        str | None, typer.Option(help="The address of a running Dask scheduler.")
+    ] = None,
+    io: IoMode = "auto",
+) -> None:
+    """Run many jobs together, reading each input once. After a kill, run it again to resume."""
+    found = read_jobs(jobs, io)
+    writer.prepare([job.output for job in found])
+    outputs = [
+        output
+        for blend, path, dtype, shard_size in found
+        for output in Batch([blend]).outputs(
+            [path], dtype or writer.dtype, shard_size or writer.max_shard_size
+        )
+    ]
+    writer.write_outputs(outputs, scheduler)

@@ -1,0 +1,130 @@
+"""Job files: many blends, sweeps, weight grids and recipes, to be run as one batch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckpt_fast.arguments import number, numbers, whole_number
+from ckpt_fast.blending.outputs import numbered_paths
+from ckpt_fast.blending.results import Blend
+from ckpt_fast.errors import ArgumentError, CheckpointError
+from ckpt_fast.formats.files import Io, PathLike
+from ckpt_fast.formats.yaml_files import entries, fields, read_yaml
+from ckpt_fast.methods.curve import Curve
+from ckpt_fast.methods.inputs import aligned
+from ckpt_fast.methods.linear import weighted_sum
+from ckpt_fast.methods.recipe import locate, recipe
+
+JOBS_VERSION = 1
+MAX_OUTPUTS = 10_000
+
+_SHARED = ("dtype", "max_shard_size")
+_OPENING = ("like", "key", "factors")
+_KINDS = {
+    "blend": ("weights", *_OPENING),
+    "sweep": ("at", "order", "points", "steps", "extrapolate", *_OPENING),
+    "grid": ("weights", "divisions", *_OPENING),
+    "recipe": ("seed",),
+}
+
+
+class Job(NamedTuple):
+    blend: Blend
+    output: str
+    dtype: str | None
+    max_shard_size: str | int | None
+
+
+def read_jobs(path: PathLike, io: Io = "auto") -> list[Job]:
+    """Every output of a job file, with its inputs opened and checked."""
+    content = read_yaml(path)
+    version = content.get("version") if isinstance(content, dict) else None
+    if str(version) != str(JOBS_VERSION):
+        found = "no version" if version is None else f"version {version!r}"
+        raise ArgumentError(
+            f"{path} has {found}; this release reads job files with `version: {JOBS_VERSION}`"
+        )
+    top = fields(content, "the job file", ["version", "jobs", *_SHARED])
+    jobs = []
+    for index, entry in enumerate(entries(top.get("jobs"), "jobs"), start=1):
+        try:
+            kind, given = _kind(entry)
+            shared = [given.get(name, top.get(name)) for name in _SHARED]
+            blends, labels = zip(*_results(kind, given, Path(path).parent, io))
+            paths = numbered_paths(str(given["output"]), labels)
+        except CheckpointError as error:
+            raise type(error)(f"job {index} of {path}: {error}") from None
+        jobs += [Job(blend, output, *shared) for blend, output in zip(blends, paths)]
+        if len(jobs) > MAX_OUTPUTS:
+            raise ArgumentError(f"{path} has more than {MAX_OUTPUTS:,} outputs, the limit")
+    return jobs
+
+
+def _kind(entry: Any) -> tuple[str, dict[str, Any]]:
+    every = [*_KINDS, "output", *_SHARED, *(name for names in _KINDS.values() for name in names)]
+    kinds = [kind for kind in _KINDS if kind in fields(entry, "a job", every)]
+    if len(kinds) != 1 or entry.get("output") is None:
+        raise ArgumentError(f"a job needs `output`, and one of: {', '.join(_KINDS)}")
+    return kinds[0], fields(
+        entry, f"a {kinds[0]} job", [kinds[0], "output", *_SHARED, *_KINDS[kinds[0]]]
+    )
+
+
+def _results(
+    kind: str, given: dict[str, Any], folder: Path, io: Io
+) -> Iterator[tuple[Blend, dict[str, float]]]:
+    """Each result, with the fields that its output path may use."""
+    if kind == "recipe":
+        source = (
+            given[kind] if isinstance(given[kind], dict) else _recipe_path(str(given[kind]), folder)
+        )
+        yield recipe(source, seed=given.get("seed", 0), io=io), {}
+        return
+    sources = [locate(str(name), folder) for name in entries(given[kind], kind)]
+    like = locate(str(given["like"]), folder) if "like" in given else None
+    key, factors = given.get("key"), bool(number(given.get("factors", 0), "factors"))
+    if kind == "sweep":
+        beyond = bool(number(given.get("extrapolate", 0), "extrapolate"))
+        curve = Curve(
+            sources,
+            given.get("at"),
+            given.get("order", 1),
+            extrapolate=beyond,
+            like=like,
+            key=key,
+            io=io,
+            factors=factors,
+        )
+        points = curve.points(given.get("points"), given.get("steps"))
+        yield from ((curve(t), {"t": t}) for t in entries(points, "points"))
+        return
+    rows = _grid(given, len(sources)) if kind == "grid" else []
+    alignment = aligned(sources, like, key, io, factors)
+    if kind == "blend":
+        yield weighted_sum(alignment, given.get("weights")), {}
+    for row in rows:
+        yield weighted_sum(alignment, row), {f"w{k}": weight for k, weight in enumerate(row)}
+
+
+def _recipe_path(name: str, folder: Path) -> Path:
+    path = Path(name).expanduser()
+    return folder / path if not path.exists() and (folder / path).exists() else path
+
+
+def _grid(given: dict[str, Any], count: int) -> list[list[float]]:
+    """The listed rows of weights, or every way to share out `divisions` equal parts."""
+    if ("weights" in given) == ("divisions" in given):
+        raise ArgumentError("a grid needs either `weights`, a list of rows, or `divisions`")
+    if "weights" in given:
+        return [numbers(row, "a row of weights") for row in entries(given["weights"], "weights")]
+    parts = whole_number(given["divisions"], "divisions", 1, MAX_OUTPUTS)
+    if (total := math.comb(parts + count - 1, count - 1)) > MAX_OUTPUTS:
+        raise ArgumentError(f"the grid has {total:,} points; the limit is {MAX_OUTPUTS:,}")
+    cuts = itertools.combinations_with_replacement(range(parts + 1), count - 1)
+    return [
+        [(high - low) / parts for low, high in itertools.pairwise((0, *cut, parts))] for cut in cuts
+    ]

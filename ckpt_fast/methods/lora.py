@@ -1,0 +1,228 @@
+"""Baking LoRA adapters into a model: base + the sum of strength * scale * B @ A."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckpt_fast import dtypes
+from ckpt_fast.arguments import is_list, numbers
+from ckpt_fast.blending import embeddings
+from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.blending.loading import load_tensors
+from ckpt_fast.blending.outputs import Model
+from ckpt_fast.blending.plan import Plan, line_up
+from ckpt_fast.blending.quantized import Input, dequantized
+from ckpt_fast.blending.results import Blend
+from ckpt_fast.blending.template import Template
+from ckpt_fast.dtypes import Dtype
+from ckpt_fast.engine.products import Product
+from ckpt_fast.engine.reading import Stored
+from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, warn
+from ckpt_fast.formats.adapters import Adapter, read_adapter
+from ckpt_fast.formats.catalog import catalog_of
+from ckpt_fast.formats.files import Io
+from ckpt_fast.methods.adapter_names import locate
+
+_SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 4096
+
+
+class Change(NamedTuple):
+    """What one adapter does to one tensor of the base."""
+
+    row: int
+    tensor: Stored
+    weight: float
+    replaces: bool  # the change is then `tensor` minus the base's own
+
+
+def open_adapters(
+    sources: Any, weights: Any, what: str, io: Io
+) -> list[tuple[Adapter, Checkpoint, float]]:
+    """Each adapter with its weight, by default 1. A lone adapter or number need not be in a list."""
+    opened = open_all(
+        sources if is_list(sources) and not hasattr(sources, "state_dict") else [sources], io
+    )
+    values = (
+        [1.0] * len(opened)
+        if weights is None
+        else numbers(weights if is_list(weights) else [weights], what)
+    )
+    if len(values) != len(opened):
+        raise ArgumentError(f"there are {len(opened)} adapters but {len(values)} {what}")
+    return [(read_adapter(c.catalog, c.origin), c, value) for c, value in zip(opened, values)]
+
+
+def scale_of(adapter: Adapter, name: str) -> float:
+    if not (alpha := adapter.modules[name].alpha):
+        return adapter.configured_scale(name)
+    value = load_tensors(adapter.catalog.select([alpha]))[alpha]
+    if value.numel() != 1 or not math.isfinite(value.item()):
+        raise FormatError(f"{adapter.label}: {alpha!r} is not one finite number")
+    return float(value.item()) / adapter.rank(name)
+
+
+def lora(
+    base: Source,
+    adapters: Sequence[Source] | Source,
+    strengths: Sequence[float] | float | None = None,
+    *,
+    key: str | None = None,
+    io: Io = "auto",
+) -> Blend:
+    """The base with some adapters baked in, summed in fp32 and rounded once. Strengths default to 1."""
+    opened = open_adapters(adapters, strengths, "strengths", io)
+    checkpoint = Checkpoint(base, key, io=io)
+    model = dequantized(checkpoint)
+    omitted = embeddings.omitted_head(checkpoint)
+    headed = model.with_head(omitted) if omitted else model
+    changes = [_changes(adapter, strength, headed) for adapter, _, strength in opened]
+
+    # Unmerged, an adapter on one of two tied tensors leaves the other alone. So must the result.
+    head = embeddings.head_name(headed.catalog)
+    pair = {
+        headed.catalog.rows[name]
+        for name in (head, embeddings.embedding_name(headed.catalog))
+        if head and name
+    }
+    touched = [
+        adapter for (adapter, _, _), own in zip(opened, changes) if any(c.row in pair for c in own)
+    ]
+    untie = bool(touched) and embeddings.says_tied(checkpoint.config)
+    if untie and omitted and all(adapter.config.get("ensure_weight_tying") for adapter in touched):
+        untie, changes = False, [[c for c in own if c.row < len(model.catalog)] for own in changes]
+    notes = (
+        [f"the output's head is untied, because {touched[0].label} adapts it or the embedding"]
+        if untie
+        else []
+    )
+    notes += [
+        f"{adapter.label} was initialised with {start}, so its base must be the residual model that this made"
+        for adapter, _, _ in opened
+        if str(start := adapter.config.get("init_lora_weights")).startswith(
+            ("pissa", "olora", "corda", "loftq")
+        )
+    ]
+    for note in notes:
+        warn(note)
+    model = headed if untie else model
+    plan = _plan(model, changes, [adapter.label for adapter, _, _ in opened])
+    recipe = {
+        "method": "lora",
+        "base": checkpoint.origin.name,
+        "inputs": [source.origin.name for _, source, _ in opened],
+        "strengths": [strength for _, _, strength in opened],
+    }
+    template = Template(checkpoint, untie=untie, dequantized=bool(model.scaled))
+    review = functools.partial(
+        _warn_if_erased, model, [change for own in changes for change in own]
+    )
+    return Blend(Model((plan,), template, recipe, review=review), notes)
+
+
+def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
+    base, modules = model.catalog, adapter.modules
+    wanted = [f"{name}.weight" for name in modules] + [
+        f"{name}.bias" for name in modules if modules[name].bias
+    ]
+    rows = locate(
+        list(dict.fromkeys([*wanted, *adapter.replacements])),
+        base.names,
+        (adapter.label, model.label),
+    )
+    changes = []
+    for name, module in modules.items():
+        row, weight = rows[f"{name}.weight"], strength * scale_of(adapter, name)
+        changes.append(
+            Change(row, _product(adapter, name, Stored.of(base, base.names[row])), weight, False)
+        )
+        if module.bias:
+            changes.append(
+                Change(rows[f"{name}.bias"], Stored.of(adapter.catalog, module.bias), weight, False)
+            )
+    for name, own in adapter.replacements.items():
+        changes.append(Change(rows[name], Stored.of(adapter.catalog, own), strength, True))
+    for row, tensor, _, _ in changes:
+        dtype, shape = base.dtype(row), base.shapes[row]
+        if tensor.shape != shape or not (
+            dtype is tensor.dtype or dtype.kind == tensor.dtype.kind == "float"
+        ):
+            raise MismatchError(
+                f"{base.names[row]!r} is {dtype} {list(shape)} in {model.label}, but {adapter.label} "
+                f"is for {tensor.dtype} {list(tensor.shape)}"
+            )
+    return changes
+
+
+def _product(adapter: Adapter, name: str, target: Stored) -> Stored:
+    module = adapter.modules[name]
+    a, b = Stored.of(adapter.catalog, module.a), Stored.of(adapter.catalog, module.b)
+    shape = (b.shape[0], math.prod(a.shape[1:]))
+    # fan_in_fan_out is one flag for all modules, so it decides only where the shape cannot.
+    flagged = bool(adapter.config.get("fan_in_fan_out")) and target.shape == shape[::-1]
+    transposed = module.embedding or flagged
+    shape = shape[::-1] if transposed else shape
+    fits = len(target.shape) >= 2 and (target.shape[0], math.prod(target.shape[1:])) == shape
+    dtype = dtypes.F64 if dtypes.F64 in (a.dtype, b.dtype, target.dtype) else dtypes.F32
+    return Stored(Product(b, a, transposed, dtype), 0, dtype, target.shape if fits else shape)
+
+
+def _plan(model: Input, changes: list[list[Change]], labels: list[str]) -> Plan:
+    """Input 0 is the base. Each adapter has an input for its additions, and one for replacements."""
+    base = model.catalog
+    catalogs, rows, weights, names = (
+        [base],
+        [np.arange(len(base))],
+        [np.ones(len(base))],
+        [model.label],
+    )
+    for own, label in zip(changes, labels):
+        for replaces in (False, True):
+            if not (chosen := [change for change in own if change.replaces == replaces]):
+                continue
+            entries = [
+                (base.names[c.row], c.tensor.shape, c.tensor.dtype, c.tensor.store, c.tensor.offset)
+                for c in chosen
+            ]
+            catalogs.append(catalog_of(entries))
+            rows.append(np.full(len(base), -1))
+            weights.append(np.zeros(len(base)))
+            names.append(label)
+            for index, change in enumerate(chosen):
+                rows[-1][change.row], weights[-1][change.row] = index, change.weight
+            weights[0] -= weights[-1] * replaces
+    layout = line_up(base, catalogs, rows, [*names, model.label])
+    return Plan(replace(layout, dtypes=model.default_dtypes), np.column_stack(weights))
+
+
+def _warn_if_erased(model: Input, changes: list[Change], dtype: Dtype | None) -> None:
+    """Judged on the first elements of a few of the tensors."""
+    import torch
+
+    def sample(tensor: Stored) -> torch.Tensor:
+        values = np.empty(min(math.prod(tensor.shape), _SAMPLED_ELEMENTS))
+        tensor.read_into(values, 0, dtypes.F64)
+        return torch.from_numpy(values)
+
+    additions = [change for change in changes if not change.replaces and change.weight]
+    rows = sorted({change.row for change in additions})
+    erased = meant = 0
+    for row in rows[:: len(rows) // _SAMPLED_TENSORS + 1]:
+        kind = dtype or dtypes.ALL[model.default_dtypes[row]]
+        before = sample(Stored.of(model.catalog, model.catalog.names[row]))
+        after = before + sum(c.weight * sample(c.tensor) for c in additions if c.row == row)
+        lost = after.to(kind.to_torch()).double() == before.to(kind.to_torch()).double()
+        erased, meant = (
+            erased + int((lost & (after != before)).sum()),
+            meant + int((after != before).sum()),
+        )
+    if 2 * erased > meant:
+        warn(
+            f"rounding to {kind} erases the adapters' change to about {erased / meant:.0%} of the "
+            "weights. Use a wider dtype, such as fp32, to keep it"
+        )

@@ -1,0 +1,198 @@
+"""The fields of a mergekit recipe, checked before any model is opened."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ckpt_fast.arguments import is_list, whole_number
+from ckpt_fast.dtypes import Dtype, float_dtype
+from ckpt_fast.errors import ArgumentError
+from ckpt_fast.formats.yaml_files import entries, fields
+from ckpt_fast.methods.merge import METHODS, check_count, method_named, read_settings
+from ckpt_fast.methods.schedules import Rule, Schedule
+
+_FIELDS = (
+    *("merge_method", "models", "slices", "base_model", "parameters", "dtype", "out_dtype"),
+    *("tokenizer_source", "tokenizer", "chat_template", "name"),
+)
+
+Settings = Mapping[str, Schedule]
+
+
+class Member(NamedTuple):
+    model: str  # "path", "org/name@revision", or either with "+adapter"
+    layers: range | None
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Slice:
+    base: Member | None  # None too for a method that uses no base
+    models: list[Member]
+    settings: Settings
+
+    @property
+    def members(self) -> list[Member]:
+        return self.models if self.base is None else [self.base, *self.models]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str
+    slices: list[Slice]  # one, with no layer ranges, for a recipe of `models`
+    settings: Settings
+    template: str  # the model whose config the output takes
+    dtype: Dtype | None
+    out_dtype: Dtype | None
+    tokenizer: str | None
+    chat_template: str | None
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(member.model for part in self.slices for member in part.members))
+
+
+def parse_recipe(content: Any) -> Recipe:
+    given = fields(content, "the recipe", _FIELDS, refused=["modules"])
+    if "merge_method" not in given:
+        raise ArgumentError("the recipe has no merge_method")
+    name = given["merge_method"]
+    method_named(name)
+    base = _reference(given["base_model"]) if "base_model" in given else None
+    if ("models" in given) == ("slices" in given):
+        raise ArgumentError("a recipe needs either `models` or `slices`")
+    if "models" in given:
+        members = [
+            _member(name, entry, sliced=False) for entry in entries(given["models"], "models")
+        ]
+        if (
+            base is not None
+            and all(member.model != base for member in members)
+            and name != "passthrough"
+        ):
+            # mergekit adds the base to the models. Linear has no weight for it, unless all have one.
+            shared = "weight" in (given.get("parameters") or {})
+            members.append(
+                Member(
+                    base,
+                    None,
+                    {} if shared or name != "linear" else {"weight": (Rule("*", (0.0,)),)},
+                )
+            )
+        slices = [_slice(name, members, base, {})]
+    else:
+        slices = [_parse_slice(name, entry, base) for entry in entries(given["slices"], "slices")]
+    template = base or slices[0].members[0].model
+    chat_template = given.get("chat_template")
+    if chat_template is not None and not isinstance(chat_template, str):
+        raise ArgumentError(
+            "chat_template must be a model's name, `auto`, or the text of a template"
+        )
+    casts = [float_dtype(given[key]) if key in given else None for key in ("dtype", "out_dtype")]
+    return Recipe(
+        name,
+        slices,
+        _settings(name, given),
+        template,
+        casts[0],
+        casts[1],
+        _tokenizer(given, template),
+        chat_template,
+    )
+
+
+def _reference(value: Any) -> str:
+    """mergekit's long forms, {model: ..., lora: ...} and {path: ..., revision: ...}, made short."""
+    if isinstance(value, Mapping) and "path" in value:
+        given = fields(value, "a model's path", ["path", "revision"])
+        return "@".join(str(given[key]) for key in ("path", "revision") if key in given)
+    if isinstance(value, Mapping) and "model" in value:
+        given = fields(
+            value, "a model reference", ["model", "lora"], refused=["override_architecture"]
+        )
+        return "+".join(_reference(given.get(key)) for key in ("model", "lora") if key in given)
+    if value is None or is_list(value) or isinstance(value, Mapping) or not str(value).strip():
+        raise ArgumentError(f"{value!r:.60} is not a model's path or Hub id")
+    return str(value).strip()
+
+
+def _settings(name: str, given: Mapping[str, Any]) -> Settings:
+    parameters = given.get("parameters", {})
+    if not isinstance(parameters, Mapping):
+        raise ArgumentError(
+            f"parameters must be a mapping from names to values, not {parameters!r:.60}"
+        )
+    return read_settings(name, parameters)
+
+
+def _member(name: str, entry: Any, sliced: bool) -> Member:
+    known = ["model", "parameters", "layer_range"] if sliced else ["model", "parameters"]
+    given = fields({"model": entry} if isinstance(entry, str) else entry, "a model's entry", known)
+    model, settings = _reference(given.get("model")), _settings(name, given)
+    if misplaced := [key for key in settings if key not in METHODS[name].per_model]:
+        raise ArgumentError(
+            f"{misplaced[0]!r} is for the whole merge, not for {model}; move it to the outer `parameters`"
+        )
+    if not sliced:
+        return Member(model, None, settings)
+    bounds = given.get("layer_range")
+    if not isinstance(bounds, list) or len(bounds) != 2:
+        raise ArgumentError(f"the slice of {model} needs a layer_range such as [0, 16]")
+    layers = range(*(whole_number(bound, "each end of layer_range", 0, 10**6) for bound in bounds))
+    if not layers:
+        raise ArgumentError(
+            f"the layer_range {bounds} of {model} is empty; its end is not included"
+        )
+    return Member(model, layers, settings)
+
+
+def _parse_slice(name: str, entry: Any, base: str | None) -> Slice:
+    given = fields(entry, "a slice", ["sources", "base_model", "parameters"])
+    members = [
+        _member(name, source, sliced=True) for source in entries(given.get("sources"), "sources")
+    ]
+    if len({len(member.layers or ()) for member in members}) > 1:
+        raise ArgumentError("the sources of one slice must have layer ranges of one length")
+    return _slice(
+        name,
+        members,
+        _reference(given["base_model"]) if "base_model" in given else base,
+        _settings(name, given),
+    )
+
+
+def _slice(name: str, members: list[Member], base: str | None, settings: Settings) -> Slice:
+    own = None
+    if base is not None and METHODS[name].base != "none":
+        own = next((member for member in members if member.model == base), None)
+        if own is None and len(members) > 1:
+            raise ArgumentError(f"the base model {base} must be among the sources of each slice")
+    models = [member for member in members if member is not own]
+    # A slice with one source is a copy, whatever the method.
+    if (
+        len(members) > 1
+        or members[0].layers is None
+        or (own is None and METHODS[name].base == "required" and name != "slerp")
+    ):
+        check_count(name, len(models), own is not None)
+    return Slice(own, models, settings)
+
+
+def _tokenizer(given: Mapping[str, Any], template: str) -> str | None:
+    source = given.get("tokenizer_source")
+    if "tokenizer" in given:
+        if source is not None:
+            raise ArgumentError("give either `tokenizer` or `tokenizer_source`")
+        own = fields(
+            given["tokenizer"], "tokenizer", ["source"], refused=["tokens", "pad_to_multiple_of"]
+        )
+        source = own.get("source", "union")
+    if source == "union":
+        raise ArgumentError(
+            "a tokenizer union is not implemented; take the tokenizer from one model"
+        )
+    if source is None:
+        return None
+    return template if source == "base" else _reference(source).removeprefix("model:")

@@ -1,0 +1,113 @@
+"""Merges that follow from angles between tensors. Each turns a Gram matrix into weights.
+
+A method with a base works on the models' deltas from it, and has the base as input 0.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ckpt_fast.blending.plan import Coefficients, Parameters
+from ckpt_fast.dtypes import Flags, Floats
+from ckpt_fast.engine.statistics import Statistics
+from ckpt_fast.methods.schedules import normalized
+
+_NEARLY_PARALLEL = 0.9995
+_TINY = 1e-8
+
+
+def _gram(statistics: Statistics, models: int) -> Floats:
+    """[T, N, N], of the models themselves or, if there is a base, of their deltas."""
+    has_base = statistics.inputs.shape[1] > models
+    gram = statistics.gram(relative=has_base)[:, has_base:, has_base:]
+    # Taken as parallel, NaN and masks reach the engine's own check, which names the input at fault.
+    return np.where(np.isfinite(gram).all(axis=(1, 2), keepdims=True), gram, 1.0)
+
+
+def _weights(statistics: Statistics, shares: Floats) -> Coefficients:
+    """From each model's share, or from that of each delta: the base then takes up the rest."""
+    if statistics.inputs.shape[1] > shares.shape[1]:
+        shares = np.column_stack([1 - shares.sum(axis=1), shares])
+    return Coefficients(shares)
+
+
+def _divided(top: Floats, bottom: Floats) -> Floats:
+    """Zero where the divisor is."""
+    return top / np.where(bottom == 0, np.inf, bottom)
+
+
+def _norms_and_cosines(gram: Floats) -> tuple[Floats, Floats]:
+    norms = np.sqrt(np.diagonal(gram, axis1=1, axis2=2))
+    return norms, _divided(gram, norms[:, :, None] * norms[:, None, :]).clip(-1, 1)
+
+
+def _dot(a: Floats, cosines: Floats, b: Floats) -> Floats:
+    """[T, 1] dot products of two combinations of unit vectors."""
+    return (a[:, :, None] * cosines * b[:, None, :]).sum(axis=(1, 2))[:, None]
+
+
+def _arc(cosine: Floats, t: Floats, straight: Flags) -> Floats:
+    """[T, 2] weights of the point at t on the arc between two vectors, or on the straight line."""
+    shares, angle = np.column_stack([1 - t, t]), np.arccos(cosine)[:, None]
+    return np.where(straight[:, None], shares, _divided(np.sin(shares * angle), np.sin(angle)))
+
+
+def slerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
+    cosine = _norms_and_cosines(_gram(statistics, 2))[1][:, 0, 1]
+    return Coefficients(_arc(cosine, parameters["t"], np.abs(cosine) > _NEARLY_PARALLEL))
+
+
+def nuslerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
+    cosine = _norms_and_cosines(_gram(statistics, 2))[1][:, 0, 1]
+    t = parameters["weight"][:, 1] / parameters["weight"].sum(axis=1)
+    return _weights(statistics, _arc(cosine, t, np.abs(cosine) > 1 - 1e-12))
+
+
+def multislerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
+    """The direction of the weighted mean of the unit vectors, at the weighted mean of the norms."""
+    weights = normalized(parameters["weight"], parameters["normalize_weights"])
+    norms, cosines = _norms_and_cosines(_gram(statistics, weights.shape[1]))
+    length = np.sqrt(_dot(weights, cosines, weights).clip(0))
+    shares = _divided(weights, length * norms) * (weights * norms).sum(axis=1, keepdims=True)
+    # Directions that cancel have no mean, and the plain sum stands in.
+    return _weights(
+        statistics, np.where(length < np.maximum(parameters["eps"][:, None], 1e-7), weights, shares)
+    )
+
+
+def karcher(statistics: Statistics, parameters: Parameters) -> Coefficients:
+    """The point on the unit sphere with the least squared angles to the models, at their mean norm."""
+    norms, cosines = _norms_and_cosines(_gram(statistics, statistics.inputs.shape[1]))
+    tolerance = parameters["tol"][:, None]
+    shares = _divided(np.sign(norms), (norms > 0).sum(axis=1, keepdims=True))
+    length = np.sqrt(_dot(shares, cosines, shares).clip(0))
+    first = np.eye(norms.shape[1])[np.argmax(norms > 0, axis=1)]
+    point = np.where(length < np.maximum(tolerance, 1e-7), first, _divided(shares, length))
+    for step in range(int(parameters["max_iter"].max())):
+        near = (cosines * point[:, None, :]).sum(axis=2).clip(-1, 1)
+        angles = np.arccos(near)
+        pulls = shares * np.where(
+            (angles < tolerance) | (near < _TINY - 1), 0, _divided(angles, np.sin(angles))
+        )
+        tangent = pulls - (pulls * near).sum(axis=1, keepdims=True) * point
+        distance = np.sqrt(_dot(tangent, cosines, tangent).clip(0))
+        moves = (distance >= tolerance) & (distance > 0) & (step < parameters["max_iter"][:, None])
+        if not moves.any():
+            break
+        point = np.where(
+            moves, np.cos(distance) * point + _divided(np.sin(distance), distance) * tangent, point
+        )
+    return Coefficients(_divided(point, norms) * norms.mean(axis=1, keepdims=True))
+
+
+def model_stock(statistics: Statistics, parameters: Parameters) -> Coefficients:
+    """From the base toward the models' mean: the further, the more their deltas agree."""
+    count = statistics.inputs.shape[1] - 1
+    gram = _gram(statistics, count)
+    norms = _norms_and_cosines(gram)[0]
+    cosines = (gram / np.maximum(norms[:, :, None] * norms[:, None, :], 1e-6)).clip(-1, 1)
+    above, beside = np.triu_indices(count, 1)
+    cosine = cosines[:, above, beside].mean(axis=1)
+    spread = 1 + (count - 1) * cosine
+    t = _divided(count * cosine, np.where(np.abs(spread) < 1e-6, 0, spread))
+    return _weights(statistics, np.repeat(t[:, None] / count, count, axis=1))

@@ -1,0 +1,308 @@
+"""mergekit recipes, against mergekit itself."""
+
+import json
+
+import pytest
+import torch
+import yaml
+
+import ckpt_fast as cf
+from benchmarks import peers
+from tests.helpers import assert_identical, cli, load, tree
+from tests.test_real_models import SMOL, SMOL_CHAT, assert_knows_the_capital
+from tests.tiny_models import llama, load_causal, logits
+
+TWO = """
+models:
+  - {model: a, parameters: {weight: [0.2, 0.9, 0.4], density: [0.9, 0.2]}}
+  - model: b
+    parameters:
+      weight: [{filter: mlp, value: [1, 0.1]}, {filter: norm, value: 2e-1}]
+base_model: base
+parameters: {weight: 0.6, density: 0.5, lambda: 0.8}
+"""
+RECIPES = {
+    "linear": "models: [{model: a, parameters: {weight: [0.1, 2]}}, {model: b, parameters: {weight: 1}}]",
+    "task_arithmetic": TWO,
+    "ties": TWO,
+    "breadcrumbs": TWO,
+    "breadcrumbs_ties": TWO,
+    "dare_linear": TWO,
+    "dare_ties": TWO,
+    "nuslerp": "{models: [{model: a, parameters: {weight: 1}}, {model: b, parameters: {weight: [3, 1]}}], base_model: base}",
+    "multislerp": "{models: [{model: a}, {model: b}, {model: c, parameters: {weight: 3}}], parameters: {weight: 1}}",
+    "karcher": "models: [{model: a}, {model: b}, {model: c}]",
+    "model_stock": "{models: [{model: a}, {model: b}, {model: c}], base_model: base}",
+    "passthrough": """
+slices:
+  - sources: [{model: a, layer_range: [0, 3]}]
+  - sources: [{model: b, layer_range: [1, 4], parameters: {scale: [{filter: o_proj, value: 0.5}, {value: 1}]}}]
+""",
+    "slerp": """
+slices:
+  - sources: [{model: b, layer_range: [1, 4]}, {model: a, layer_range: [0, 3]}]
+  - sources: [{model: a, layer_range: [3, 4]}, {model: c, layer_range: [2, 3]}]
+    parameters: {t: [{filter: mlp, value: [0.2, 0.6]}, {filter: lm_head, value: [0.9, 0.1]}]}
+base_model: a
+parameters:
+  t: [{filter: self_attn, value: [0, 0.5, 0.3, 0.7, 1]}, {value: [0.4, 0.8]}]
+""",
+}
+
+
+def write_tokenizer(folder, tokens, **config):
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for seed, name in enumerate(["base", "a", "b", "c"]):
+        llama(seed).save_pretrained(folder / name)
+        llama(seed, tied=True).save_pretrained(folder / f"tied_{name}")
+    for method, text in RECIPES.items():
+        recipe = {**yaml.safe_load(text), "merge_method": method, "dtype": "float32"}
+        (folder / f"{method}.yml").write_text(yaml.safe_dump(recipe))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _among_the_models(models, monkeypatch):
+    monkeypatch.chdir(models)
+
+
+@pytest.fixture(scope="module")
+def theirs(models):
+    if not peers.has("mergekit"):
+        pytest.skip("mergekit is not installed: run `make peers`")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(models)
+        peers.run(
+            "mergekit",
+            *(part for method in RECIPES for part in (f"{method}.yml", f"theirs/{method}")),
+        )
+    return models / "theirs"
+
+
+@pytest.mark.parametrize("method", [method for method in RECIPES if not method.startswith("dare")])
+def test_it_agrees_with_mergekit(method, theirs, tmp_path):
+    cf.recipe(f"{method}.yml").save(tmp_path)
+    ours, expected = load_causal(tmp_path).state_dict(), load(theirs / method)
+    assert sorted(ours) == sorted(expected)
+    for name, tensor in expected.items():
+        assert (ours[name] - tensor).abs().max() <= 1e-5 * tensor.abs().max(), name
+
+
+@pytest.mark.parametrize("method", ["dare_linear", "dare_ties"])
+def test_dare_agrees_with_mergekit_in_distribution(method, theirs, models):
+    from scipy.stats import ks_2samp
+
+    base, results = (
+        load(models / "base"),
+        (cf.recipe(f"{method}.yml").state_dict(), load(theirs / method)),
+    )
+    for part in ("layers.0.", "layers.3.", "mlp", "self_attn", "embed"):
+        deltas = [
+            torch.cat([(r[name] - base[name]).flatten() for name in base if part in name])
+            for r in results
+        ]
+        assert ks_2samp(*deltas).pvalue > 0.001
+
+
+@pytest.mark.parametrize("method", ["slerp", "ties", "dare_ties"])
+def test_real_models_merge_and_generate(method, model, tmp_path):
+    model(SMOL), model(SMOL_CHAT)
+    parameters = {"t": 0.5} if method == "slerp" else {"weight": 0.7, "density": 0.7}
+    recipe = {
+        "merge_method": method,
+        "base_model": SMOL,
+        "models": [{"model": SMOL_CHAT}],
+        "parameters": parameters,
+    }
+    (tmp_path / "r.yml").write_text(
+        yaml.safe_dump({**recipe, "dtype": "bfloat16", "chat_template": SMOL_CHAT})
+    )
+    cli("merge", tmp_path / "r.yml", tmp_path / "out")
+    assert_knows_the_capital(tmp_path / "out")
+    assert (
+        "im_start"
+        in json.loads((tmp_path / "out" / "tokenizer_config.json").read_text())["chat_template"]
+    )
+
+
+def test_the_command_is_seeded_and_saves_its_recipe(models, tmp_path):
+    text = (models / "dare_ties.yml").read_text().replace("model: a", f"model: {models / 'a'}")
+    (tmp_path / "r.yml").write_text(text)
+    for name, seed in (("x", []), ("y", ["--seed", "0"]), ("z", ["--seed", "1"])):
+        cli("merge", tmp_path / "r.yml", tmp_path / name, *seed)
+    assert tree(tmp_path / "x") == tree(tmp_path / "y")
+    assert not torch.equal(
+        load(tmp_path / "x")["lm_head.weight"], load(tmp_path / "z")["lm_head.weight"]
+    )
+    assert all(str(models).encode() not in content for content in tree(tmp_path / "x").values())
+    assert_identical(
+        cf.recipe(tmp_path / "x" / "mergekit_config.yml").state_dict(), load(tmp_path / "x")
+    )
+    assert "density 0.2 0.5" in cli("merge", "ties.yml", tmp_path / "no", "--dry-run").stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_as_people_save_it(encoding, tmp_path):
+    text = RECIPES["passthrough"].replace("[0, 3]", '["0", "3"]').replace("0.5", '" 5e-1"')
+    text = f"# für später\nmerge_method: passthrough\nbase_model:\n{text}".replace("\n", "\r\n")
+    (tmp_path / "r.yml").write_text(text, encoding, newline="")
+    assert_identical(
+        cf.recipe(tmp_path / "r.yml").state_dict(), cf.recipe("passthrough.yml").state_dict()
+    )
+
+
+def test_dtype_casts_the_inputs_and_out_dtype_the_result(models, device):
+    recipe = yaml.safe_load((models / "ties.yml").read_text())
+    rounded = {
+        name: llama(seed).bfloat16().state_dict() for seed, name in enumerate(["base", "a", "b"])
+    }
+    recipe.update(models=[{"model": "a"}, {"model": "b"}], dtype="bfloat16")
+    expected = cf.merge(
+        "ties", [rounded["a"], rounded["b"]], rounded["base"], **recipe["parameters"]
+    )
+    assert_identical(cf.recipe(recipe).state_dict(device=device), expected.state_dict())
+    assert_identical(
+        cf.recipe({**recipe, "out_dtype": "float32"}).state_dict(), expected.state_dict("fp32")
+    )
+
+
+def passthrough(*sources):
+    slices = [{"sources": [{"model": model, "layer_range": layers}]} for model, layers in sources]
+    return {"merge_method": "passthrough", "slices": slices}
+
+
+def test_a_tied_head_comes_from_the_last_slice(models, tmp_path):
+    cf.recipe(passthrough(("tied_a", [0, 3]), ("tied_a", [1, 4]))).save(tmp_path / "same")
+    assert load_causal(tmp_path / "same").config.tie_word_embeddings
+    cf.recipe(passthrough(("tied_a", [0, 1]), ("tied_b", [3, 4]))).save(tmp_path / "mixed")
+    mixed = load_causal(tmp_path / "mixed")
+    assert torch.equal(
+        mixed.model.embed_tokens.weight, load(models / "tied_a")["model.embed_tokens.weight"]
+    )
+    assert torch.equal(mixed.lm_head.weight, load(models / "tied_b")["model.embed_tokens.weight"])
+
+
+def test_layers_are_found_by_name_and_config_lists_follow(tmp_path):
+    tensors = {f"blocks.{i}.w": torch.full((4,), float(i)) for i in range(3)} | {
+        "extra": torch.ones(1)
+    }
+    cf.copy(tensors).save(tmp_path / "m")
+    (tmp_path / "m" / "config.json").write_text(
+        json.dumps({"n_layer": 3, "kinds": list("xyz"), "eos_token_id": [1, 2, 3]})
+    )
+    cf.recipe(passthrough((tmp_path / "m", [2, 3]), (tmp_path / "m", [0, 3]))).save(
+        tmp_path / "out"
+    )
+    result = cf.Checkpoint(tmp_path / "out")
+    assert [result[f"blocks.{i}.w"][0] for i in range(4)] == [2, 0, 1, 2]
+    assert ("extra" in result, result.config) == (
+        True,
+        {"n_layer": 4, "kinds": list("zxyz"), "eos_token_id": [1, 2, 3]},
+    )
+
+
+def test_a_model_with_an_adapter(tmp_path):
+    from tests.test_lora import adapted
+
+    adapted(llama(1), tmp_path / "adapter", 0, target_modules=["q_proj", "down_proj"])
+    recipe = {
+        "merge_method": "ties",
+        "base_model": "base",
+        "parameters": {"weight": 1, "density": 0.5},
+    }
+    result = cf.recipe({**recipe, "models": [{"model": f"a+{tmp_path / 'adapter'}"}]}).state_dict()
+    baked = cf.lora("a", [tmp_path / "adapter"]).state_dict()
+    assert_identical(result, cf.merge("ties", [baked], "base", weight=1, density=0.5).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::ckpt_fast.CheckpointWarning")
+def test_a_tokenizer_from_one_model(tmp_path):
+    for name, size, config in (
+        ("small", 64, {}),
+        ("large", 66, {"chat_template": "{{ hi }}"}),
+        ("alien", 64, {}),
+    ):
+        llama(1, vocabulary=size).save_pretrained(tmp_path / name)
+        write_tokenizer(tmp_path / name, [f"{name == 'alien'}{i}" for i in range(size)], **config)
+    small, large, alien = (str(tmp_path / name) for name in ("small", "large", "alien"))
+    recipe = {
+        "merge_method": "slerp",
+        "base_model": small,
+        "models": [{"model": large}],
+        "parameters": {"t": 0.5},
+    }
+    with pytest.raises(cf.MismatchError, match="tokenizer_source"):
+        cf.recipe(recipe)
+    with pytest.raises(cf.MismatchError, match="disagree"):
+        cf.recipe({**recipe, "models": [{"model": alien}], "tokenizer_source": "base"})
+    cf.recipe({**recipe, "tokenizer_source": large}).save(tmp_path / "x")
+    assert logits(load_causal(tmp_path / "x")).shape[-1] == 66
+    assert (tmp_path / "x" / "tokenizer.json").read_text() == (
+        tmp_path / "large" / "tokenizer.json"
+    ).read_text()
+    cf.recipe({**recipe, "tokenizer": {"source": "base"}, "chat_template": "auto"}).save(
+        tmp_path / "y"
+    )
+    assert logits(load_causal(tmp_path / "y")).shape[-1] == 64
+    assert (tmp_path / "y" / "chat_template.jinja").read_text() == "{{ hi }}"
+
+
+LINEAR = "merge_method: linear\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
+SLICE = "merge_method: passthrough\nslices: [{sources: [{model: a, layer_range: %s}]}]"
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LINEAR.replace("linear", "sce"), "'sce' is not implemented"),
+        (LINEAR + "tokenizer_source: union", "union is not implemented"),
+        (
+            LINEAR + "tokenizer: {source: base, tokens: {x: {}}}",
+            "'tokens' of tokenizer is not implemented",
+        ),
+        (LINEAR + "modules: {text: {}}", "'modules' of the recipe is not implemented"),
+        (LINEAR + "chat_template: chatml", "'chatml' is not implemented"),
+        (LINEAR + "dtpye: float16", "Did you mean 'dtype'"),
+        (LINEAR.replace("weight", "wieght"), "Did you mean 'weight'"),
+        (LINEAR.replace("weight: 1", "weight: 0"), "sum to zero"),
+        (LINEAR.replace("weight: 1", "weight: '0,5'"), "must be a number"),
+        (LINEAR.replace("weight: 1", "weight: [{filter: mlp, value: 1}]"), "weight is not set for"),
+        (
+            LINEAR.replace("model: a", "model: a, parameters: {normalize: false}"),
+            "for the whole merge",
+        ),
+        (LINEAR.replace("model: a", "model: ./gone"), "does not exist"),
+        (LINEAR.replace("linear", "ties"), "needs a base model"),
+        (LINEAR + "parameters: {weight: 2}", "'parameters' is given twice, again on line 4"),
+        (SLICE % "[2, 5]", r"\[2, 5\] is outside a, which has 4 layers"),
+        (SLICE % "[2, 2]", "is empty"),
+        (SLICE % "[-1, 2]", "whole number from 0"),
+        ("", "must be a mapping"),
+        ("a: [", "not valid YAML"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (BOMB, "aliases expand"),
+        ("a: &a [*a]", "contains itself"),
+        ("#" * 1_000_001, "over 1 MB"),
+    ],
+    ids=lambda value: "" if "\n" in value or len(value) > 60 else value,
+)
+def test_mistakes_are_named(text, message, tmp_path):
+    (tmp_path / "r.yml").write_text(text)
+    with pytest.raises(cf.CheckpointError, match=message):
+        cf.recipe(tmp_path / "r.yml")
+
+
+def test_a_filter_that_matches_nothing_is_reported():
+    recipe = yaml.safe_load(
+        LINEAR.replace("weight: 1", "weight: [{filter: mpl, value: 2}, {value: 1}]")
+    )
+    with pytest.warns(cf.CheckpointWarning, match="'mpl' matches no tensor"):
+        cf.recipe(recipe)
