@@ -2,12 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+USER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(wildcard csrc/*/* tests/native/*)
 BUILT := $(VENV)/.built
 
-.PHONY: demo test lint format python-tests native-tests emulators bench clean
+.PHONY: demo test lint format python-tests native-tests emulators peers bench gpu-check clean
 
 demo: $(BUILT)
 	$(BIN)/python -m benchmarks.demo
@@ -25,7 +26,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(NATIVE)
 
-python-tests: $(VENV)/.dev $(BUILT)
+python-tests: $(VENV)/.dev $(BUILT) peers
 	$(BIN)/python -m pytest
 
 native-tests: $(VENV)/.dev emulators
@@ -40,8 +41,23 @@ ifdef CI
 		{ apt-get update -qq && apt-get install -y -qq qemu-user g++-aarch64-linux-gnu; }
 endif
 
-bench: $(VENV)/.dev $(BUILT)
-	$(BIN)/python -m pytest benchmarks
+bench: $(VENV)/.dev $(BUILT) peers
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --benchmark-quiet --write-docs
+
+# In the active Python, with no network: it needs a CUDA torch, nvcc, pybind11 and pytest.
+GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract conversions curve dropin_files \
+	gpu_routes memory_sinks merge slider))
+gpu-check: export PATH := $(USER_PATH)
+gpu-check:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
+	$(PYTHON) -m ckpt_fast doctor
+	$(PYTHON) -m pytest -q -k cuda $(GPU_TESTS)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--kernel-name kns=mix_kernel $(PYTHON) -m pytest -q tests/test_merge.py tests/test_slider.py \
+		-k "cuda and (reference or own_tensors or gaps)" || exit; done
+	$(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
 
 clean:
 	rm -rf build dist *.egg-info ckpt_fast/*.so $(BUILT)
@@ -53,6 +69,12 @@ $(VENV)/.base:
 
 $(VENV)/.dev: $(VENV)/.base requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+peers: $(VENV)/peers/.installed
+$(VENV)/peers/.installed: benchmarks/peers/requirements.txt | $(VENV)/.base
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
 $(BUILT): $(VENV)/.base pyproject.toml setup.py $(wildcard csrc/*/*)

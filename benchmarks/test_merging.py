@@ -1,0 +1,219 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import save_file
+
+import ckpt_fast as cf
+from benchmarks import baselines, peers
+from benchmarks.measuring import Seconds, assert_blend, command, read_through
+from benchmarks.workloads import SHAPES, anchor, anchors
+from ckpt_fast import reference
+
+SECTION = "File to file"
+CHECKED = "model.layers.3.self_attn.q_proj.weight"
+SPARSE = {"weight": [0.5, 0.5], "density": [0.5, 0.5]}
+# The number of models, whether there is a base, the parameters, and the speed-up to reach.
+METHODS = {
+    "linear": (3, False, {"weight": [0.5, 0.25, 0.25]}, 5),
+    "slerp": (1, True, {"t": 0.4}, 10),
+    "dare_ties": (2, True, SPARSE, 20),
+    "ties": (2, True, SPARSE, 40),
+    "passthrough": (1, False, {}, 5),
+    "task_arithmetic": (2, True, {"weight": [0.5, 0.25]}, 5),
+    "nuslerp": (2, True, {"weight": [1, 3]}, 5),
+    "multislerp": (3, False, {"weight": [1, 2, 3]}, 5),
+    "karcher": (3, False, {}, 5),
+    "model_stock": (2, True, {}, 5),
+    "dare_linear": (2, True, SPARSE, 5),
+    "breadcrumbs": (2, True, SPARSE, 5),
+    "breadcrumbs_ties": (2, True, SPARSE, 5),
+}
+
+
+def write_recipe(path, method, dtype="bfloat16", **changes):
+    count, has_base, parameters, _ = METHODS[method]
+    base, *models = (str(Path(file).parent) for file in anchors("large")[: count + 1])
+    each = {
+        name: values
+        for name, values in {**parameters, **changes}.items()
+        if isinstance(values, list)
+    }
+    recipe = {
+        "merge_method": method,
+        "models": [
+            {"model": m, "parameters": {name: each[name][k] for name in each}}
+            for k, m in enumerate(models)
+        ],
+        "parameters": {name: value for name, value in parameters.items() if name not in each},
+        "dtype": dtype,
+        **({"base_model": base} if has_base else {}),
+    }
+    path.write_text(yaml.safe_dump(recipe))
+    return path
+
+
+def check_merge(method, output, dtype=torch.bfloat16):
+    count, has_base, parameters, _ = METHODS[method]
+    base, *models = (
+        cf.Checkpoint(path)[CHECKED].to(dtype) for path in anchors("large")[: count + 1]
+    )
+    actual, draws = cf.Checkpoint(output)[CHECKED].double(), method.startswith("dare")
+    kept = {"kept": [torch.rand(base.shape) < 0.5 for _ in models]} if draws else {}
+    exact = reference.merge(method, models, base if has_base else None, **parameters, **kept)
+    if draws:
+        assert (actual - base).std() == pytest.approx((exact - base).std(), rel=0.02)
+    else:
+        assert ((actual - exact).abs() <= exact.abs() * 2**-8 + 1e-6).all()
+
+
+def peer(package, tool, *arguments):
+    """A contender whose time leaves out its imports, and the list that its peaks go to."""
+    peaks = []
+
+    def run():
+        found = peers.run(tool, *arguments)
+        peaks.append(found["peak"])
+        return Seconds(found["seconds"])
+
+    return run if peers.has(package) else None, peaks
+
+
+def memory(ours, **others):
+    theirs = "".join(
+        f", {name} {max(peaks) / 1e6:,.0f} MB" for name, peaks in others.items() if peaks
+    )
+    return f"peak memory {ours / 1e6:.0f} MB{theirs}"
+
+
+def remover(path):
+    return lambda: shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "dtype"), [*((method, "bfloat16") for method in METHODS), ("dare_ties", "float16")]
+)
+def test_merge(method, dtype, compare, scratch):
+    recipe, out = write_recipe(scratch / "recipe.yml", method, dtype), scratch / "out"
+    mergekit, peaks = peer("mergekit", "mergekit", recipe, out)
+    read_through(anchors("large")[:4])
+    row = compare(
+        f"{method}, large" + " cast to fp16" * (dtype == "float16"),
+        lambda: cf.recipe(recipe).save(out),
+        lambda _: check_merge(method, out, getattr(torch, dtype)),
+        {"mergekit": mergekit},
+        {"mergekit": METHODS[method][3] if dtype == "bfloat16" else 5},
+        rounds=3,
+        before=remover(out),
+        charted=method in list(METHODS)[:4] and dtype == "bfloat16",
+    )
+    row.remark = memory(command("merge", recipe, out, "--force").peak, mergekit=peaks)
+
+
+def test_linear_command(compare, scratch):
+    def best_torch():
+        save_file(
+            baselines.weighted_sum(paths, weights, torch.bfloat16), out.with_suffix(".safetensors")
+        )
+
+    recipe, out, paths, weights = (
+        write_recipe(scratch / "recipe.yml", "linear"),
+        scratch / "out",
+        anchors("large")[1:4],
+        [0.5, 0.25, 0.25],
+    )
+    whole = [peers.PYTHON.with_name("mergekit-yaml"), recipe, out]
+    mecha, peaks = peer("sd_mecha", "mecha", scratch / "mecha.safetensors", *paths)
+    row = compare(
+        "`ckpt-fast merge`, linear, whole process",
+        lambda: command("merge", recipe, out),
+        lambda _: assert_blend(out, paths, weights),
+        {
+            "`mergekit-yaml`": peers.has("mergekit")
+            and (lambda: subprocess.run(whole, capture_output=True, check=True)),
+            "sd-mecha, imports aside,": mecha,
+            "torch, imports aside,": best_torch,
+        },
+        {"`mergekit-yaml`": 10},
+        rounds=3,
+        before=remover(out),
+    )
+    row.remark = memory(command("merge", recipe, out, "--force").peak, **{"sd-mecha": peaks})
+
+
+def test_lora(compare, scratch):
+    def check(_):
+        a, b = (
+            factors[f"base_model.model.{CHECKED.removesuffix('weight')}lora_{side}.weight"].double()
+            for side in "AB"
+        )
+        exact = cf.Checkpoint(base)[CHECKED].double() + 2 * b @ a
+        assert (
+            (cf.Checkpoint(out)[CHECKED].double() - exact).abs() <= exact.abs() * 2**-8 + 1e-6
+        ).all()
+
+    base, adapter, out = Path(anchors("large")[0]).parent, scratch / "adapter", scratch / "out"
+    layers = {
+        name.removesuffix(".weight"): shape
+        for name, shape in SHAPES["large"].items()
+        if "_proj" in name
+    }
+    shapes = {
+        f"base_model.model.{name}.lora_{side}.weight": shape
+        for name, (rows, columns) in layers.items()
+        for side, shape in (("A", (16, columns)), ("B", (rows, 16)))
+    }
+    adapter.mkdir()
+    save_file(factors := anchor(shapes, 0, torch.float32), adapter / "adapter_model.safetensors")
+    config = {
+        "peft_type": "LORA",
+        "r": 16,
+        "lora_alpha": 32,
+        "target_modules": sorted({name.split(".")[-1] for name in layers}),
+    }
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    peft, peaks = peer("peft", "peft", base, adapter, out)
+    contenders = lambda: cf.lora(base, adapter).save(out), check, {"PEFT": peft}, {"PEFT": 3}
+    row = compare(
+        "Bake a rank-16 LoRA, large", *contenders, rounds=3, before=remover(out), charted=True
+    )
+    row.remark = (
+        memory(command("lora", base, adapter, "-o", out, "--force").peak, PEFT=peaks)
+        + ", both with torch loaded"
+    )
+
+
+def test_grid(compare, scratch):
+    rows = [[(i + 1) / 16, (10 - i) / 32, (20 - i) / 32] for i in range(10)]
+    paths, out, jobs = anchors("large")[1:4], scratch / "out", scratch / "jobs.yml"
+    job = {
+        "grid": [str(Path(path).parent) for path in paths],
+        "weights": rows,
+        "output": f"{out}/{{i}}",
+    }
+    jobs.write_text(yaml.safe_dump({"version": 1, "jobs": [job]}))
+    recipes = [
+        write_recipe(scratch / f"{i}.yml", "linear", weight=row) for i, row in enumerate(rows)
+    ]
+    mergekit, _ = peer(
+        "mergekit",
+        "mergekit",
+        *(part for i, recipe in enumerate(recipes) for part in (recipe, out / str(i))),
+    )
+    usage = []
+    row = compare(
+        "`ckpt-fast batch`, a grid of 10 mixes of 3, large",
+        lambda: usage.append(command("batch", jobs)),
+        lambda _: assert_blend(out / "6", paths, rows[6]),
+        {"mergekit": mergekit},
+        {"mergekit": 8},
+        rounds=3,
+        before=remover(out),
+    )
+    share = usage[0].bytes_read / sum(map(os.path.getsize, paths))
+    row.remark = f"read {share:.3f} of the inputs' size; {memory(usage[0].peak)}"
