@@ -67,7 +67,7 @@ def check_merge(method, output, dtype=torch.bfloat16):
     kept = {"kept": [torch.rand(base.shape) < 0.5 for _ in models]} if draws else {}
     exact = reference.merge(method, models, base if has_base else None, **parameters, **kept)
     if draws:
-        assert (actual - base).std() == pytest.approx((exact - base).std(), rel=0.02)
+        assert float((actual - base).std()) == pytest.approx(float((exact - base).std()), rel=0.02)
     else:
         assert ((actual - exact).abs() <= exact.abs() * 2**-8 + 1e-6).all()
 

@@ -12,6 +12,7 @@ ROOT = Path(
     os.environ.get("CKPT_FAST_BENCH_DIR", Path(__file__).parents[1] / "build" / "workloads")
 )
 HIDDEN, MLP, VOCABULARY, HEADS, KV_HEADS = 1536, 4096, 32000, 12, 12
+AT = [0.2, 0.4, 0.6, 0.8, 1.0]
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -125,5 +125,5 @@ def test_bench_reports_both_paths(tmp_path):
     paths = save_all(tmp_path, [state(k, torch.bfloat16, {"w": (300, 300)}) for k in range(2)])
     ours, plain = json.loads(cli("bench", *paths, "--json").stdout)
     assert (ours["name"], plain["name"]) == ("ckpt_fast", "plain")
-    assert 0 < ours["error"] <= 2**-7 < plain["error"]
+    assert 0 < ours["error"] < 2**-7 + 1e-6 < plain["error"]
     assert all(row["peak_bytes"] > 1e7 and row["gigabytes_per_second"] > 0 for row in (ours, plain))

@@ -67,6 +67,7 @@ def test_neighbor_equals_the_reference(t, dtype, tmp_path, device):
 
 @pytest.mark.parametrize(("point", "expected"), TABLE.items())
 def test_known_values(anchors, point, expected, device):
+    OmegaConf = pytest.importorskip("omegaconf").OmegaConf
     paths, at, point = (
         OmegaConf.create(list(map(str, anchors))),
         OmegaConf.create(X),
