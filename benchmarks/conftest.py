@@ -18,6 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 ROWS: list[report.Row] = []
+SETTLE_SECONDS = 0.02
 SLOW_SECONDS = 8  # a baseline that takes longer runs only once
 
 
@@ -50,6 +51,10 @@ def remark(request):
 
 
 def _timed(contender):
+    # torch's threads spin for a while after their work, which would be charged to the next in turn.
+    settled = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < settled:
+        pass
     start = time.perf_counter()
     result = contender()
     return result if isinstance(result, Seconds) else Seconds(time.perf_counter() - start, result)

@@ -79,8 +79,9 @@ def test_neighbor_after_a_pause(compare):
 
 
 FIRST_CALL = """
-import sys, time, torch, ckpt_fast as cf
+import gc, sys, time, torch, ckpt_fast as cf
 from benchmarks import baselines
+gc.collect()
 paths, dtype, start = sys.argv[1:], torch.bfloat16, time.perf_counter()
 result = {call}
 print(time.perf_counter() - start, sum(x.flatten()[:64].double().sum().item() for x in result.values()))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -22,6 +24,18 @@ def release_memory() -> None:
     """Drop the file mappings, parsed headers and freed output buffers kept for later calls."""
     for release in _releasers:
         release()
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Making thousands of objects sets off a full collection, which takes 70 ms once torch is loaded."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Cache(Generic[Key, Value]):

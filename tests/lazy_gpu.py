@@ -80,7 +80,8 @@ class LazyStream:
 
     def launch(self, record):
         self._gpu.launches += 1
-        self.queue(lambda arguments=record.tobytes(): self._gpu.emulate(arguments))
+        arguments = record.tobytes()
+        self.queue(lambda: self._gpu.emulate(arguments))
 
     def keep_alive(self, tensor):
         pass

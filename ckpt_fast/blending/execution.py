@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -210,7 +211,7 @@ def _stretches(
     load = np.cumsum(entries / (16 * _STRETCH_TENSORS) + solving * sizes / _STRETCH_BYTES)
     cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]
     done = np.append(0, np.cumsum(sizes)) / max(sizes.sum(), 1)
-    for begin, end in zip(cuts, cuts[1:]):
+    for begin, end in itertools.pairwise(cuts):
         parts, part_groups = between(tasks, groups, begin, end)
         if parts:
             yield parts, part_groups, done[begin], done[end]

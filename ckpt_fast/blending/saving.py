@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -32,7 +33,7 @@ def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
         Path(os.path.realpath(o.path.parent), o.path.name) if o.is_file else o.path.resolve()
         for o in outputs
     )
-    for earlier, later in zip(paths, paths[1:]):
+    for earlier, later in itertools.pairwise(paths):
         if later.is_relative_to(earlier):
             raise ArgumentError(f"two outputs would be written to {earlier}")
     for output in outputs:

@@ -2,44 +2,51 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import signal
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.cli import bench, blending, doctor, merging, reporting
 from ckpt_fast.cli.terminal import notice
 from ckpt_fast.errors import CheckpointError, CheckpointWarning
 from ckpt_fast.version import VERSION
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-COMMANDS: dict[str, Callable[..., None]] = {
-    "blend": blending.blend,
-    "interpolate": blending.interpolate,
-    "average": blending.average,
-    "convert": blending.convert,
-    "merge": merging.merge,
-    "lora": merging.lora,
-    "combine-adapters": merging.combine_adapters,
-    "batch": merging.batch,
-    "inspect": reporting.inspect,
-    "hash": reporting.hash_,
-    "diff": reporting.diff,
-    "bench": bench.bench,
-    "doctor": doctor.doctor,
+# Each command's module and function.
+COMMANDS = {
+    "blend": "blending.blend",
+    "interpolate": "blending.interpolate",
+    "average": "blending.average",
+    "convert": "blending.convert",
+    "merge": "merging.merge",
+    "lora": "merging.lora",
+    "combine-adapters": "merging.combine_adapters",
+    "batch": "merging.batch",
+    "inspect": "reporting.inspect",
+    "hash": "reporting.hash_",
+    "diff": "reporting.diff",
+    "bench": "bench.bench",
+    "doctor": "doctor.doctor",
 }
-for name, command in COMMANDS.items():
-    app.command(name)(command)
+
+
+def build_app(wanted: str | None) -> typer.Typer:
+    """With just the command that is about to run, if it is known: the rest would slow the start."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        callback=_options,
+    )
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module, function = COMMANDS[name].split(".")
+        app.command(name)(getattr(importlib.import_module(f"ckpt_fast.cli.{module}"), function))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +55,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -73,7 +79,7 @@ def main() -> None:
         warnings.simplefilter("default", CheckpointWarning)
         warnings.showwarning = _show_warning
         try:
-            app(prog_name="ckpt-fast")
+            build_app(next(iter(sys.argv[1:]), None))(prog_name="ckpt-fast")
         except CheckpointError as error:
             notice(f"error: {error}")
             sys.exit(1)

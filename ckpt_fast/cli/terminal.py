@@ -23,19 +23,25 @@ def print_json(content: Any) -> None:
 
 def print_table(rows: Sequence[Sequence[object]], align: str = "", indent: str = "  ") -> None:
     """`align` has < or > for each column. Lines are never wrapped, so that grep finds names."""
-    from rich.cells import cell_len
-
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    widths = [max(map(_width, column)) for column in zip(*cells)]
     lines = []
     for row in cells:
         padded = []
         for cell, width, side in zip(row, widths, align.ljust(len(row), "<")):
-            gap = " " * (width - cell_len(cell))
+            gap = " " * (width - _width(cell))
             padded.append(cell + gap if side == "<" else gap + cell)
         lines.append((indent + "  ".join(padded)).rstrip())
     if lines:
         print("\n".join(lines))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 
+_MAPPED_FROM = 16 << 20  # bytes; a smaller torch file is quicker to read than to index
 _WRAPPERS = ("state_dict", "module", "model_state")
 
 
@@ -117,10 +118,11 @@ def _load(
 def _load_torch_file(
     file: SourceFile, dtype: dtypes.Dtype | None, settings: Settings, mmap: bool
 ) -> Any:
-    if untrusted := torch_files.untrusted_names(file):
+    def report(untrusted: list[str]) -> None:
         warn(f"{file} holds pickled objects, which load as inert stand-ins:{listing(untrusted, 5)}")
-    mappable = torch_files.stored_records(file) is not None
-    content = unwrapped(torch_files.load_inertly(file, mmap=mappable))
+
+    mappable = (mmap or file.size >= _MAPPED_FROM) and torch_files.stored_records(file) is not None
+    content = unwrapped(torch_files.load_inertly(file, mmap=mappable, report=report))
     flat = isinstance(content, Mapping) and all(map(_is_ordinary, content.values()))
     keeps_views = mmap and str(settings.device) == "cpu"
     # The engine copies ordinary top-level tensors off the mapping; the rest is torch's to load.
@@ -136,9 +138,8 @@ def _load_torch_file(
         if is_dense(value) and (not owned or _needs_cast(value, dtype))
     }
     catalog = catalog_of_tensors(
-        {str(i): value for i, value in enumerate(chosen.values())}, str(file)
+        dict(zip(_distinct_names(list(chosen)), chosen.values())), str(file)
     )
-    catalog = catalog.take(range(len(catalog)), _distinct_names(list(chosen)))
     result: Any = copy.copy(content)  # an OrderedDict keeps its `_metadata`
     result.update(
         zip(chosen, _load(catalog, str(file), dtype, settings, mmap=False, sort=False).values())

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 # Below this, the engine's bookkeeping costs more than its reused buffers save.
-_ENGINE_FROM = 64 << 10
+_ENGINE_FROM = 1 << 18  # elements
 
 
 def get_quantizer(
@@ -48,9 +48,10 @@ def get_state(model: torch.nn.Module, quantizer: Any, half: bool = False) -> dic
         for name, value in state.items()
         if is_dense(value) and value.is_floating_point()
     }
-    return _filled_in(
-        state, load_tensors(catalog_of_tensors(floats, "the model"), dtypes.F16, label="the model")
-    )
+    halved = load_tensors(catalog_of_tensors(floats, "the model"), dtypes.F16, label="the model")
+    return {
+        name: halved[name] if name in halved else _copied(value) for name, value in state.items()
+    }
 
 
 def set_state(
@@ -72,21 +73,17 @@ def copy_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Independent CPU copies."""
     from torch import Tensor
 
-    large = {
-        name: value
-        for name, value in state.items()
-        if type(value) is Tensor and not value.is_sparse and value.numel() * 2 >= _ENGINE_FROM
-        if is_dense(value) and value.is_cpu and value.is_contiguous()
-    }
-    if not large:
-        return _filled_in(state, {})
-    return _filled_in(state, load_tensors(replace(catalog_of_tensors(large, "the state"), ties={})))
-
-
-def _filled_in(state: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: copies[name] if name in copies else _copied(value) for name, value in state.items()
-    }
+    copies, large = {}, {}
+    for name, value in state.items():
+        if type(value) is not Tensor or value.requires_grad or not value.is_cpu:
+            copies[name] = _copied(value)
+        elif value.numel() >= _ENGINE_FROM and is_dense(value) and value.is_contiguous():
+            copies[name] = large[name] = value
+        else:
+            copies[name] = value.clone()
+    if large:
+        copies.update(load_tensors(replace(catalog_of_tensors(large, "the state"), ties={})))
+    return copies
 
 
 def _copied(value: Any) -> Any:

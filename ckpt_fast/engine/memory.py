@@ -49,6 +49,7 @@ def _map(file: SourceFile) -> _cpu.Mapping:
         return _cpu.Mapping(stream.fileno(), file.size)
 
 
+@caches.collection_paused()
 def new_tensors(
     shapes: Sequence[Shape], codes: Ints, sizes: Ints, device: torch.device
 ) -> list[torch.Tensor]:

@@ -65,9 +65,12 @@ class SourceFile(NamedTuple):
         return abs(time.time_ns() - self.changed_ns) > 20_000_000
 
     def read(self, offset: int, size: int) -> bytes:
-        with file_errors(self.path), open(self.path, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
+        with file_errors(self.path):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import math
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import dtypes
+from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Dtype, Shape
 from ckpt_fast.errors import ArgumentError, FormatError
 from ckpt_fast.formats.catalog import MAX_TENSORS, Catalog
@@ -34,19 +34,9 @@ def data_start(file: SourceFile) -> int:
     return 8 + length
 
 
+@collection_paused()
 def read_header(file: SourceFile) -> Catalog:
     """The file's tensors, in the order of their offsets."""
-    # Thousands of short-lived dicts would set off a full collection: 70 ms once torch is loaded.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _read_header(file)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _read_header(file: SourceFile) -> Catalog:
     start = data_start(file)
     entries = _parse(file, file.read(8, start - 8))
     metadata = _metadata(entries.pop("__metadata__", None))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast import dtypes
+from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Dtype, Shape
 from ckpt_fast.errors import ArgumentError, FormatError, listing, unknown
 from ckpt_fast.formats.catalog import Catalog, catalog_of, find_ties
@@ -92,22 +93,27 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     )
 
 
+@collection_paused()
 def catalog_of_tensors(tensors: Mapping[str, torch.Tensor], label: str) -> Catalog:
-    entries = []
+    entries, addresses = [], []
     for name, tensor in tensors.items():
         shape, dtype = describe(name, tensor, label)
-        if tensor.numel() and not _has_data(tensor):
+        addresses.append(_address(tensor))
+        if not addresses[-1] and tensor.numel():
             raise ArgumentError(
                 f"{label}: tensor {name!r} has no data of its own; it is on the meta device, "
                 "offloaded or distributed"
             )
         # A detached view keeps this memory even if the model is later moved or cast.
         entries.append((name, shape, dtype, tensor.detach(), 0))
-    return catalog_of(entries, find_ties(tensors, map(identity, tensors.values())))
+    shares = len(set(addresses)) < len(addresses)
+    return catalog_of(
+        entries, find_ties(tensors, map(identity, tensors.values())) if shares else {}
+    )
 
 
-def _has_data(tensor: torch.Tensor) -> bool:
+def _address(tensor: torch.Tensor) -> int:
     try:
-        return tensor.data_ptr() != 0 and not tensor.is_meta
+        return 0 if tensor.is_meta else tensor.data_ptr()
     except RuntimeError:
-        return False
+        return 0

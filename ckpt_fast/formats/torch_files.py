@@ -118,13 +118,29 @@ def load(
         raise _unreadable(file, error) from None
 
 
-def load_inertly(file: SourceFile, *, device: str = "cpu", mmap: bool = False) -> Any:
-    """A file's content, with inert stand-ins for the objects that torch does not trust."""
+def load_inertly(
+    file: SourceFile,
+    *,
+    device: str = "cpu",
+    mmap: bool = False,
+    report: Callable[[list[str]], None] | None = None,
+) -> Any:
+    """A file's content, with inert stand-ins for the objects that torch does not trust.
+
+    `report` is told their names.
+    """
     with _allowing:
+        try:
+            return load(file, device=device, mmap=mmap)
+        except FormatError:
+            if not (untrusted := untrusted_names(file)):
+                raise
+        if report:
+            report(untrusted)
         # The guess by name lets weights be found inside an EasyDict or the like.
         allowed: dict[str, type] = {
             name: _InertDict if name.lower().endswith("dict") else type(f"Inert{n}_", (Inert,), {})
-            for n, name in enumerate(untrusted_names(file))
+            for n, name in enumerate(untrusted)
         }
         while True:
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def fit(at: Any, order: Any, anchors: int, what: str = "at") -> _cpu.Spline:
     if anchors <= order:
         raise ArgumentError(f"order {order} needs at least {order + 1} anchors, not {anchors}")
     scale = max(max(positions) - min(positions), 1e-4 * max(map(abs, positions)))
-    for left, right in zip(positions, positions[1:]):
+    for left, right in itertools.pairwise(positions):
         if right == left:
             raise ArgumentError(f"{what} has a repeated position: {left} is a duplicate")
         if right < left:

@@ -51,6 +51,7 @@ struct Scalar {
   using U32 = uint32_t;
   static constexpr int kWidth = 1;
   static constexpr bool kNativeHalf = false;
+  static constexpr bool kOnlyBF16 = false;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {

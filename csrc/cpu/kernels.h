@@ -17,13 +17,14 @@ __attribute__((noinline)) Fault mix_elements(const Mix& mix, int64_t begin, int6
   return fault;
 }
 
-template <class L, bool Sparse, int N>
+// Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements.
+template <class L, bool Sparse, int N, class Fine = L>
 Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
   // Stores through char* may alias anything but a local whose address stays here.
   const Mix mix = shared;
   const auto finer = [&shared](int64_t from, int64_t to) {
     if constexpr (N > 1) {
-      return mix_blocks<L, Sparse, 1>(shared, from, to);
+      return mix_blocks<Fine, Sparse, 1>(shared, from, to);
     } else {
       return mix_elements<typename L::Number, Sparse>(shared, from, to);
     }
@@ -40,21 +41,30 @@ Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
 
 template <class Floats, class Doubles, class StreamingFloats = Floats>
 struct KernelSet {
-  // This many vectors share each choice of dtype; more would not fit 16 registers.
-  static constexpr int kUnroll = 4;
+  // This many vectors share each choice of dtype: as many as the registers hold.
+  static constexpr int kUnroll = Floats::kWidth == 16 ? 8 : 4;
 
   static Fault mix(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache) {
     if (mix.copies) return copy(mix, begin, end);
     if (is_sparse(mix.op)) {
       return mix.wide ? mix_blocks<Doubles, true, 1>(mix, begin, end)
-                      : mix_blocks<Floats, true, kUnroll / 2>(mix, begin, end);
+                      : mix_blocks<Floats, true, 2>(mix, begin, end);
     }
-    if (mix.wide) return mix_blocks<Doubles, false, kUnroll>(mix, begin, end);
+    if (mix.wide) return mix_blocks<Doubles, false, 4>(mix, begin, end);
     const bool aligned = (uintptr_t(mix.out) + begin * item_size(mix.out_dtype)) % 64 == 0;
-    if (!bypass_cache || !aligned) return mix_blocks<Floats, false, kUnroll>(mix, begin, end);
-    const Fault fault = mix_blocks<StreamingFloats, false, kUnroll>(mix, begin, end);
+    if (!bypass_cache || !aligned) return sum<Floats>(mix, begin, end);
+    const Fault fault = sum<StreamingFloats>(mix, begin, end);
     StreamingFloats::fence();
     return fault;
+  }
+
+  template <class L>
+  static Fault sum(const Mix& mix, int64_t begin, int64_t end) {
+    bool only_bf16 = mix.out_dtype == kBF16;
+    for (int k = 0; k < mix.size; ++k)
+      only_bf16 &= mix.weights[k] == 0 || mix.inputs[k].dtype == kBF16;
+    return only_bf16 ? mix_blocks<Pairs<L>, false, kUnroll, L>(mix, begin, end)
+                     : mix_blocks<L, false, kUnroll>(mix, begin, end);
   }
 
   static Fault copy(const Mix& mix, int64_t begin, int64_t end) {

@@ -1,6 +1,7 @@
 #include "cpu/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -64,6 +65,24 @@ Mapping::Mapping(int descriptor, int64_t bytes)
 }
 
 Mapping::~Mapping() { munmap(data, size); }
+
+bool populate([[maybe_unused]] char* data, [[maybe_unused]] int64_t size) {
+#ifdef MADV_POPULATE_WRITE
+  // For less, asking would cost more than it saves.
+  constexpr int64_t kWorthAsking = 64 << 10;
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t first = uintptr_t(data) & -page, middle = uintptr_t(data + size / 2) & -page;
+  unsigned char resident = 1;
+  if (size < kWorthAsking || mincore(reinterpret_cast<void*>(middle), 1, &resident) != 0 ||
+      resident & 1) {
+    return false;
+  }
+  madvise(reinterpret_cast<void*>(first), uintptr_t(data) + size - first, MADV_POPULATE_WRITE);
+  return true;
+#else
+  return false;
+#endif
+}
 
 Block::Block(int64_t bytes) : size(bytes), data(pool.take(bytes)) {}
 Block::~Block() { pool.give(data, size); }

@@ -16,6 +16,9 @@ class Mapping {
   const int64_t size;
 };
 
+// If memory has never been touched, gets all its pages in one call and returns true.
+bool populate(char* data, int64_t size);
+
 // Faulting in new pages costs more than the arithmetic, so a block that is freed waits in a bounded
 // pool for the next request of its size. Callers serialise access; the bindings do so with the GIL.
 class Block {

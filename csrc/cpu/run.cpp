@@ -1,5 +1,7 @@
 #include "cpu/run.h"
 
+#include "cpu/memory.h"
+
 namespace ckpt {
 namespace {
 
@@ -37,8 +39,10 @@ class Worker {
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
         Mix mix = reader_.gather(table_.jobs[j], begin, end);
         mix.out = outputs_[j - chunk.first_job];
-        const bool bypass_cache =
-            outgrows_cache_ && !is_buffered(table_.jobs[j]) && end - begin >= kPage;
+        const int64_t size = item_size(mix.out_dtype);
+        const bool large = outgrows_cache_ && !is_buffered(table_.jobs[j]) && end - begin >= kPage;
+        // New pages come zeroed, and so already in the cache.
+        const bool bypass_cache = large && !populate(mix.out + begin * size, (end - begin) * size);
         const Fault fault = kernels_.mix(mix, begin, end, bypass_cache);
         if (fault != kNoFault && !report(j, fault)) return false;
       }

@@ -23,6 +23,7 @@ struct Vectors {
   using U32 = Of<uint32_t>;
   static constexpr int kWidth = Width;
   static constexpr bool kNativeHalf = false;
+  static constexpr bool kOnlyBF16 = false;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {
@@ -118,8 +119,40 @@ struct Vectors {
 
   // Hardware prefetchers stop at each page and follow only a few streams.
   static CKPT_INLINE void prefetch(const char* block, int bytes) {
-    constexpr int kAhead = 1024;
+    constexpr int kAhead = 2048;
     for (int line = 0; line < bytes; line += 64) __builtin_prefetch(block + kAhead + line);
+  }
+};
+
+// For a sum whose inputs and output are all bf16, the commonest by far. Even elements go to one
+// vector and odd ones to the next, which takes shifts in place of shuffles. The order is undone on
+// the way out, and a sum does not care which lane an element is in.
+template <class L>
+struct Pairs : L {
+  using U32 = typename L::U32;
+  static constexpr bool kOnlyBF16 = true;
+
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void read(const char* from, V (&values)[N]) {
+    if constexpr (std::is_same_v<V, U32>) {
+      U32 pairs[N / 2];
+      L::template read<uint32_t>(from, pairs);
+      CKPT_UNROLL
+      for (int n = 0; n < N / 2; ++n) {
+        values[2 * n] = pairs[n];  // widening shifts the odd element out
+        values[2 * n + 1] = pairs[n] >> 16;
+      }
+    }
+  }
+
+  template <class Stored, class V, int N>
+  static CKPT_INLINE void write(char* to, const V (&values)[N]) {
+    if constexpr (std::is_same_v<V, U32>) {
+      U32 pairs[N / 2];
+      CKPT_UNROLL
+      for (int n = 0; n < N / 2; ++n) pairs[n] = values[2 * n] | values[2 * n + 1] << 16;
+      L::template write<uint32_t>(to, pairs);
+    }
   }
 };
 
