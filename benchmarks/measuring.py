@@ -76,7 +76,8 @@ _REPORTING = """
 import atexit, re, sys
 def report():
     text = open("/proc/self/status").read() + open("/proc/self/io").read()
-    print(*(re.search(key + r":\\s*(\\d+)", text)[1] for key in ("VmHWM", "rchar", "\\nread_bytes")), file=sys.stderr)
+    keys = "VmHWM", "rchar", "\\nread_bytes"
+    print(*(re.search(key + r":\\s*(\\d+)", text)[1] for key in keys), file=sys.stderr)
 atexit.register(report)
 from ckpt_fast.cli.app import main
 main()

@@ -45,7 +45,8 @@ def _against(row: Row, name: str) -> str:
     text = f"{name} {duration(row.baselines[name])}: **{times(row.ratio(name))}**"
     if name not in row.targets:
         return text
-    return f"{text} ({'' if row.ratio(name) >= row.targets[name] else 'MISSED '}target {row.targets[name]:.3g}x)"
+    verdict = "target" if row.ratio(name) >= row.targets[name] else "MISSED target"
+    return f"{text} ({verdict} {row.targets[name]:.3g}x)"
 
 
 def tables(rows: list[Row]) -> str:

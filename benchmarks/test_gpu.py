@@ -67,7 +67,8 @@ def test_load_with_a_cast(route, compare):
     )
     torch.cuda.reset_peak_memory_stats()
     result = ours()
-    row.remark = f"{(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6:.0f} MB of extra device memory"
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    row.remark = f"{extra / 1e6:.0f} MB of extra device memory"
     assert result
 
 

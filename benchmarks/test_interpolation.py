@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+import timeit
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 import ckpt_fast as cf
 from benchmarks import baselines
 from benchmarks.measuring import Seconds, assert_blend, assert_equal, read_through
+from benchmarks.report import duration
 from benchmarks.workloads import AT, anchors
 from ckpt_fast import reference
 
@@ -26,7 +28,8 @@ def test_copy_bandwidth(compare):
         lambda _: assert_equal({"x": target}, {"x": source}),
         {"torch": lambda: target.copy_(source)},
     )
-    row.remark = f"the machine copies {2 * source.nbytes / min(row.seconds, row.baselines['torch']) / 1e9:.0f} GB/s, reads plus writes"
+    rate = 2 * source.nbytes / min(row.seconds, row.baselines["torch"])
+    row.remark = f"the machine copies {rate / 1e9:.0f} GB/s, reads plus writes"
 
 
 @pytest.mark.parametrize(
@@ -161,4 +164,7 @@ def test_slider(order, size, target, compare):
         rounds=15,
         charted=(order, size) == (3, "adapter"),
     )
-    row.remark = f"{(6 if order == 3 else 3) * sum(x.nbytes for x in model.values()) / row.seconds / 1e9:.0f} GB/s"
+    moved = (6 if order == 3 else 3) * sum(x.nbytes for x in model.values())
+    source, copy = torch.ones(2, moved // 2, dtype=torch.uint8)
+    copying = min(timeit.repeat(lambda: copy.copy_(source), number=1, repeat=5))
+    row.remark = f"{moved / row.seconds / 1e9:.0f} GB/s; a copy of as many bytes takes {duration(copying)}"

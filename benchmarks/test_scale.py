@@ -77,8 +77,10 @@ def test_time_and_memory_by_size(times, count, remark, scratch):
     assert_blend(scratch / "out", folders, [1 / count] * count)
     remark(
         work,
-        f"{usage.seconds:.1f} s, {(count + 1) * size / usage.seconds / 1e9:.1f} GB/s; peak memory {usage.peak / 1e6:.0f} MB; "
-        f"inputs are {count * size / MEMORY_BYTES:.2f} of RAM, and were read from disk {usage.disk_bytes_read / count / size:.2f} times",
+        f"{usage.seconds:.1f} s, {(count + 1) * size / usage.seconds / 1e9:.1f} GB/s; "
+        f"peak memory {usage.peak / 1e6:.0f} MB; "
+        f"inputs are {count * size / MEMORY_BYTES:.2f} of RAM, "
+        f"and were read from disk {usage.disk_bytes_read / count / size:.2f} times",
     )
 
 

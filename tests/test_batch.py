@@ -31,7 +31,8 @@ jobs:
   - {sweep: [a, b, c], order: 2, steps: 3, output: "out/t{t}"}
   - {grid: [a, b, c], divisions: 2, output: "out/g{w0}-{w1}"}
   - {grid: [a, b], weights: [[1, 1], [2, -1]], output: "out/r{i}"}
-  - recipe: {merge_method: dare_ties, base_model: a, models: [b, c], parameters: {weight: 0.5, density: 0.5}}
+  - recipe:
+      {merge_method: dare_ties, base_model: a, models: [b, c], parameters: {weight: 0.5, density: 0.5}}
     seed: 3
     output: out/dare
 """
@@ -122,7 +123,8 @@ def test_shared_statistics_are_computed_once(monkeypatch):
 MANY_OUTPUTS = """
 import re, resource, ckpt_fast as cf
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 4096))
-cf.Curve(["a", "b"]).sweep([i / 299 for i in range(300)]).save([f"out/{i}" for i in range(300)], "fp8_e4m3fn", memory="100MB")
+batch = cf.Curve(["a", "b"]).sweep([i / 299 for i in range(300)])
+batch.save([f"out/{i}" for i in range(300)], "fp8_e4m3fn", memory="100MB")
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

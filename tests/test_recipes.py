@@ -29,14 +29,17 @@ RECIPES = {
     "breadcrumbs_ties": TWO,
     "dare_linear": TWO,
     "dare_ties": TWO,
-    "nuslerp": "{models: [{model: a, parameters: {weight: 1}}, {model: b, parameters: {weight: [3, 1]}}], base_model: base}",
-    "multislerp": "{models: [{model: a}, {model: b}, {model: c, parameters: {weight: 3}}], parameters: {weight: 1}}",
+    "nuslerp": "{models: [{model: a, parameters: {weight: 1}}, {model: b, parameters: {weight: [3, 1]}}],"
+    " base_model: base}",
+    "multislerp": "{models: [{model: a}, {model: b}, {model: c, parameters: {weight: 3}}],"
+    " parameters: {weight: 1}}",
     "karcher": "models: [{model: a}, {model: b}, {model: c}]",
     "model_stock": "{models: [{model: a}, {model: b}, {model: c}], base_model: base}",
     "passthrough": """
 slices:
   - sources: [{model: a, layer_range: [0, 3]}]
-  - sources: [{model: b, layer_range: [1, 4], parameters: {scale: [{filter: o_proj, value: 0.5}, {value: 1}]}}]
+  - sources:
+      - {model: b, layer_range: [1, 4], parameters: {scale: [{filter: o_proj, value: 0.5}, {value: 1}]}}
 """,
     "slerp": """
 slices:

@@ -52,7 +52,8 @@ def test_inspect(tmp_path):
 
 def test_reading_commands_import_no_torch(tmp_path):
     a, b = save_all(tmp_path, [state(0), state(1)])
-    code = "import sys; sys.modules['torch'] = sys.modules['scipy'] = None; from ckpt_fast.cli.app import main; main()"
+    code = "import sys; sys.modules['torch'] = sys.modules['scipy'] = None\n"
+    code += "from ckpt_fast.cli.app import main; main()"
     for command in (
         ["inspect", a, "--stats"],
         ["hash", a],

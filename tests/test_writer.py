@@ -287,7 +287,8 @@ def test_a_second_run_on_one_output_is_refused(inputs, tmp_path):
 PEAK_MEMORY = """
 import re, sys, ckpt_fast as cf
 cf.blend(sys.argv[1:3]).save(sys.argv[3])
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], "torch" in sys.modules, "scipy" in sys.modules)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print("torch" in sys.modules, "scipy" in sys.modules)
 """
 
 

@@ -95,7 +95,8 @@ class Writer:
             saving.save(outputs, settings, self.force, progress, executor)
         for output, size in zip(outputs, sizes):
             print(
-                f"wrote {printable(output.path)} ({counted(len(output.codes), 'tensor')}, {format_size(size)})"
+                f"wrote {printable(output.path)} "
+                f"({counted(len(output.codes), 'tensor')}, {format_size(size)})"
             )
 
 
@@ -133,5 +134,6 @@ def _print_preview(outputs: Sequence[Output]) -> None:
     read = preview.bytes_read([plan for output in outputs for plan in output.model.plans])
     written = sum(sum(output.file_sizes().values()) for output in outputs)
     print(
-        f"would read {format_size(read)} ({read:,} bytes) and write {format_size(written)} ({written:,} bytes)"
+        f"would read {format_size(read)} ({read:,} bytes) "
+        f"and write {format_size(written)} ({written:,} bytes)"
     )

@@ -48,7 +48,8 @@ def locate(wanted: Sequence[str], base: Sequence[str], labels: tuple[str, str]) 
             found.update((name, row) for row in matches)
     if homeless := [name for name in wanted if name not in found]:
         raise MismatchError(
-            f"{labels[1]} has no place for {counted(len(homeless), 'tensor')} of {labels[0]}:{listing(homeless, 20)}"
+            f"{labels[1]} has no place for {counted(len(homeless), 'tensor')} "
+            f"of {labels[0]}:{listing(homeless, 20)}"
         )
     owners: dict[int, str] = {}
     for name, row in sorted(found.items()):

@@ -102,7 +102,8 @@ def lora(
         else []
     )
     notes += [
-        f"{adapter.label} was initialised with {start}, so its base must be the residual model that this made"
+        f"{adapter.label} was initialised with {start}, "
+        "so its base must be the residual model that this made"
         for adapter, _, _ in opened
         if str(start := adapter.config.get("init_lora_weights")).startswith(
             ("pissa", "olora", "corda", "loftq")
