@@ -44,7 +44,7 @@ endif
 bench: $(VENV)/.dev $(BUILT) peers
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --benchmark-quiet --write-docs
 
-# In the active Python, with no network: it needs a CUDA torch, nvcc, pybind11 and pytest.
+# In the active Python, with no network. docs/gpu.md lists what it needs.
 GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract conversions curve dropin_files \
 	gpu_routes memory_sinks merge slider))
 gpu-check: export PATH := $(USER_PATH)
@@ -53,11 +53,12 @@ gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
 	$(PYTHON) -m ckpt_fast doctor
 	$(PYTHON) -m pytest -q -k cuda $(GPU_TESTS)
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		--kernel-name kns=mix_kernel $(PYTHON) -m pytest -q tests/test_merge.py tests/test_slider.py \
-		-k "cuda and (reference or own_tensors or gaps)" || exit; done
 	$(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
+	for tool in memcheck racecheck; do \
+		PATH="$$PATH:$${CUDA_HOME:-/usr/local/cuda}/bin" PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=mix_kernel \
+		$(PYTHON) -m pytest -q tests/test_merge.py tests/test_slider.py \
+		-k "cuda and (reference or own_tensors or gaps)" || exit; done
 
 clean:
 	rm -rf build dist *.egg-info ckpt_fast/*.so $(BUILT)

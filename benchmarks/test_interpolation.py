@@ -167,4 +167,6 @@ def test_slider(order, size, target, compare):
     moved = (6 if order == 3 else 3) * sum(x.nbytes for x in model.values())
     source, copy = torch.ones(2, moved // 2, dtype=torch.uint8)
     copying = min(timeit.repeat(lambda: copy.copy_(source), number=1, repeat=5))
-    row.remark = f"{moved / row.seconds / 1e9:.0f} GB/s; a copy of as many bytes takes {duration(copying)}"
+    row.remark = (
+        f"{moved / row.seconds / 1e9:.0f} GB/s; a copy of as many bytes takes {duration(copying)}"
+    )

@@ -170,6 +170,7 @@ def test_different_weights_for_tied_names_untie_them(tmp_path):
 )
 def test_fp8_weights_are_blended_as_their_scaled_values(name, scale_shape, block, tmp_path, device):
     folders, values = [], []
+    sizes = {"weight_block_size": [128, 128]} if name.endswith("inv") else {}
     for k in range(2):
         weight, scale = state(k, E4M3, {"w": (200, 300)})["w"], torch.rand(scale_shape) + k
         tensors = {
@@ -178,7 +179,7 @@ def test_fp8_weights_are_blended_as_their_scaled_values(name, scale_shape, block
             "fc.input_scale": torch.ones(()),
             "norm": torch.ones(2),
         }
-        config = {"quantization_config": {"quant_method": "fp8"}, "dtype": "float16"}
+        config = {"quantization_config": {"quant_method": "fp8", **sizes}, "dtype": "float16"}
         folders.append(save_model(tmp_path / str(k), tensors, config=config))
         grid = (
             scale.reshape(-(-200 // block[0]), -1)
@@ -243,7 +244,7 @@ def test_weights_by_name_and_depth(tmp_path):
         save_model(tmp_path / str(k), {name: torch.tensor(10.0 * k) for name in names})
         for k in range(2)
     )
-    expected = dict(zip(names, [0, 0, 3, 1, 3, 2, 3, 10, 3, 10]))
+    expected = dict(zip(names, [0, 0, 3, 1, 3, 2, 3, 10, 3, 0]))
     cli(
         "blend",
         a,
@@ -286,3 +287,82 @@ def test_a_diffusers_pipeline_keeps_its_layout(tmp_path):
         pipeline.unet.state_dict(), [unet.state_dict() for unet in unets], [0.5, 0.5]
     )
     assert pipeline(num_inference_steps=1).images[0].size == (8, 8)
+
+
+def test_levels_that_transformers_has_moved():
+    old = [
+        "language_model.model.norm.weight",
+        "language_model.lm_head.weight",
+        "tower.vision_model.w",
+    ]
+    new = ["model.language_model.norm.weight", "lm_head.weight", "model.tower.w"]
+    target = {name: torch.zeros(1) for name in new}
+    cf.blend([{name: torch.tensor([float(k)]) for k, name in enumerate(old, 1)}]).into(target)
+    assert [tensor.item() for tensor in target.values()] == [1, 2, 3]
+    with pytest.raises(cf.MismatchError):
+        cf.blend([{"text_model.w": torch.ones(1)}, {"vision_model.w": torch.ones(1)}])
+
+
+def test_an_encoder_decoder_fills_its_aliases_and_is_never_untied(tmp_path):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    model = T5ForConditionalGeneration(
+        T5Config(vocab_size=9, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2)
+    )
+    model.save_pretrained(tmp_path / "t5")
+    cf.copy(tmp_path / "t5").into(
+        target := {k: torch.zeros_like(v) for k, v in model.state_dict().items()}
+    )
+    assert_identical(target, model.state_dict())
+    with pytest.raises(cf.MismatchError, match="would not load correctly untied"):
+        cf.blend([model], {"lm_head": [2], "*": [1]}).save(tmp_path / "out")
+
+
+def test_only_transformers_configs_imply_a_tied_head(tmp_path):
+    shared = torch.ones(3, 2)
+    torch.save({"embed.weight": shared, "lm_head.weight": shared}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_text('{"width": 2}')
+    cf.copy(tmp_path).save(tmp_path / "out")
+    assert sorted(load(tmp_path / "out")) == ["embed.weight", "lm_head.weight"]
+
+
+def test_tokenizers_that_disagree_are_reported(tmp_path):
+    with noted("id 0 is 'a' in one and 'b' in the other"):
+        cf.blend([with_vocabulary(tmp_path / tokens, 0, tokens) for tokens in ("abc", "bac")])
+
+
+def test_modules_save_with_their_present_dtype_and_own_layout(tmp_path):
+    from diffusers import UNet1DModel
+
+    model = llama(1, dtype="bfloat16").float()
+    model.generation_config.eos_token_id = 7
+    cf.blend([model]).save(tmp_path / "llama")
+    loaded = load_causal(tmp_path / "llama")
+    assert (loaded.dtype, loaded.generation_config.eos_token_id) == (torch.float32, 7)
+    cf.blend([unet := UNet1DModel()]).save(tmp_path / "unet")
+    assert_identical(UNet1DModel.from_pretrained(tmp_path / "unet").state_dict(), unet.state_dict())
+
+
+def test_nested_sentence_transformers_modules_are_blended(tmp_path):
+    for k in range(2):
+        root = save_model(tmp_path / str(k), state(k), modules=[{"path": ""}, {"path": "2_Router"}])
+        save_model(root / "2_Router" / "query_0_Dense", {"w": torch.tensor([2.0 * k])}, config={})
+        (root / "2_Router" / "router_config.json").write_text(
+            '{"types": {"query_0_Dense": "Dense"}}'
+        )
+    cf.blend([tmp_path / "0", tmp_path / "1"]).save(tmp_path / "out")
+    assert load(tmp_path / "out" / "2_Router" / "query_0_Dense")["w"] == 1
+    assert (tmp_path / "out" / "2_Router" / "query_0_Dense" / "config.json").exists()
+
+
+def test_an_fp8_block_size_comes_from_the_config_or_must_be_clear(tmp_path):
+    tensors = {
+        "weight": torch.ones(192, 192).to(E4M3),
+        "weight_scale": torch.tensor([[1.0, 2], [3, 4]]),
+    }
+    with pytest.raises(cf.MismatchError, match="cannot tell how"):
+        cf.blend([tensors])
+    scheme = {"config_groups": {"all": {"weights": {"block_structure": [96, 96]}}}}
+    with noted("through their scales"):
+        result = cf.blend([save_model(tmp_path, tensors, config={"quantization_config": scheme})])
+    assert result.state_dict()["weight"][100, 100] == 4

@@ -125,3 +125,22 @@ def test_hundreds_of_torch_checkpoints(tmp_path):
             tmp_path / f"step{step}.pt",
         )
     assert python(FEW_DESCRIPTORS, tmp_path).stdout == "127.5\n"
+
+
+def test_other_names_for_a_step(tmp_path):
+    for epoch in (1, 2, 3, 10):
+        torch.save({"w": torch.tensor([float(epoch)])}, tmp_path / f"epoch_{epoch}.pt")
+    (tmp_path / "best.pt").symlink_to("epoch_10.pt")
+    (tmp_path / "model_best.pt").write_bytes((tmp_path / "epoch_2.pt").read_bytes())
+    with pytest.warns(cf.CheckpointWarning, match="same step"):
+        assert (value(cf.average(tmp_path, last=2)), value(cf.average(tmp_path))) == (6.5, 4)
+    torch.save({"w": torch.zeros(1)}, tmp_path / "model_best.pt")
+    with pytest.warns(cf.CheckpointWarning), pytest.raises(ValueError, match="cannot tell when"):
+        cf.average(tmp_path, last=2)
+
+
+def test_a_directory_must_hold_numbered_checkpoints(run):
+    save_model(run / "tmp-checkpoint-200", {"w": torch.tensor(200.0)})
+    assert value(cf.average(run, last=1)) == 100
+    with pytest.raises(FileNotFoundError, match="no numbered checkpoints"):
+        cf.average(run / "checkpoint-4")

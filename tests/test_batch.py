@@ -287,3 +287,42 @@ def test_a_dask_cluster_survives_a_killed_worker(cluster):
     ):
         cf.blend(list("ab")).save("bad", max_shard_size="400kB", executor=client)
     assert not Path("bad").exists()
+
+
+def test_a_mistake_in_a_rerun_does_not_cost_the_finished_shards():
+    python(KILLED_AT_A_RENAME, 20, "batch", "jobs.yml")
+    finished = staged_shards()
+    cli("batch", "jobs.yml", "--route", "kernel", ok=False)
+    assert staged_shards() == finished != set()
+
+
+@pytest.mark.parametrize("renames", [7, 8])
+def test_a_kill_between_two_outputs_resumes(renames):
+    command = ["interpolate", "a", "b", "--steps", "3", "--max-shard-size", "600kB", "-o"]
+    cli(*command, "whole/{i}")
+    python(KILLED_AT_A_RENAME, renames, *command, "out/{i}")
+    assert (Path("out/0").exists(), Path("out/2").exists()) == (True, False)
+    cli(*command, "out/{i}")
+    assert tree(Path("out")) == tree(Path("whole"))
+
+
+def test_no_job_may_read_what_another_writes():
+    with pytest.raises(ValueError, match="another output would replace"):
+        cf.Batch([cf.blend(list("ab")), cf.blend(list("ac"))]).save(["a", "x"], overwrite=True)
+
+
+def test_inputs_are_also_found_beside_the_job_file(tmp_path):
+    Path("elsewhere").mkdir()
+    cli("batch", tmp_path / "jobs.yml", cwd="elsewhere")
+    assert len(os.listdir("elsewhere/out")) == 14
+
+
+def test_a_failed_task_is_reported_once_the_others_have_stopped():
+    save(
+        Path("b/model.safetensors"),
+        {**state(1, shapes=SHAPES), "layers.0.w": torch.full((200, 250), torch.nan)},
+    )
+    for _ in range(20):
+        with ThreadPoolExecutor(4) as pool, pytest.raises(cf.NonFiniteError):
+            cf.blend(list("ab")).save("out/x", max_shard_size="200kB", executor=pool)
+        assert os.listdir("out") == []

@@ -411,3 +411,26 @@ def test_configs(tmp_path, capsys):
     assert ("not valid JSON" in invalid, "does not exist" in missing, "empty" in empty) == (
         True,
     ) * 3
+
+
+def test_finding_the_weights_in_other_layouts(tmp_path):
+    def opened(content, **options):
+        return dict(cf.Checkpoint(save_torch(tmp_path / "a.pt", content), **options))
+
+    one, generator = {"w": torch.ones(2)}, torch.get_rng_state()
+    assert_identical(opened({"upscaler": one, "rng_state": generator, "cuda_rng": generator}), one)
+    with pytest.raises(ValueError, match="more than one set"):
+        opened({"upscaler": one, "discriminator": one})
+    with pytest.raises(cf.FormatError, match="'model' is a pickled object"):
+        opened({"model": torch.nn.Linear(1, 1), "loss": torch.ones(())})
+    for extra in ({"model": torch.nn.Linear(1, 1)}, {"head.weight": torch.ones(1)}):
+        with pytest.warns(cf.CheckpointWarning, match=rf"left out:\n  {next(iter(extra))}"):
+            assert_identical(opened({**extra, "ema": one}), one)
+    with pytest.raises(ValueError, match="no key 'ema'"):
+        opened(one, key="ema")
+    assert_identical(
+        cf.blend([one, {"ema": one, "model": {"w": torch.zeros(2)}}], key="ema").state_dict(), one
+    )
+    torch.save(one, tmp_path / "new.pt", pickle_protocol=5)
+    with pytest.raises(cf.FormatError, match="pickle protocol"):
+        cf.Checkpoint(tmp_path / "new.pt")

@@ -251,3 +251,25 @@ def test_binarized_layers_round_trip(tmp_path, monkeypatch):
     assert cf.load_bnn(target, folder) is target
     assert_identical(target[:2].state_dict(), source[:2].state_dict())
     assert type(target[2]) is nn.Linear
+
+
+def test_swap_state_undoes_casts_and_new_tensors():
+    model = Net(4)
+    before = cf.copy_state(model.state_dict())
+    with cf.swap_state(model, {}):
+        model.half().register_buffer("new", torch.ones(1))
+        model.layers[0].bias = nn.Parameter(torch.ones(9))
+    assert_identical(model.state_dict(), before)
+
+
+def test_an_array_loads_once_it_is_allowed(tmp_path):
+    path = cf.save_with_checksum(
+        cf.serialize_model(Net(4, np.arange(3.0)), {}), tmp_path / "net.th"
+    )
+    with pytest.raises(cf.FormatError, match="ndarray"):
+        cf.load_model(path)
+    assert cf.load_model(path, allowed=[np.ndarray, np.ones(1).__reduce__()[0]]).note.tolist() == [
+        0,
+        1,
+        2,
+    ]

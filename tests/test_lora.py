@@ -288,3 +288,39 @@ def test_whole_tensors_need_weights_that_sum_to_one(tmp_path):
     adapted(llama(1), tmp_path, 0, **CASES["modules_to_save"][1])
     with pytest.raises(ValueError, match="must sum to 1"):
         cf.combine_adapters([tmp_path, tmp_path])
+
+
+@pytest.mark.filterwarnings("ignore::ckpt_fast.CheckpointWarning")
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (gpt2, {"target_modules": ["attn.c_proj", "c_attn", "lm_head"]}),
+        (
+            gpt2,
+            {"target_modules": ["c_attn"], "modules_to_save": ["wte"], "ensure_weight_tying": True},
+        ),
+        (llama, {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_adapters_that_mix_kinds_of_layer(make, options, tmp_path):
+    (base := build(make)).save_pretrained(tmp_path / "base")
+    model = adapted(base, tmp_path / "adapter", 0, **options)
+    if make is llama:
+        model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    cf.lora(tmp_path / "base", tmp_path / "adapter").save(tmp_path / "out")
+    assert (logits(load_causal(tmp_path / "out")) - logits(model)).abs().max() < 1e-5
+
+
+def test_a_slider_over_adapter_directories_binds_to_a_peft_model(tmp_path):
+    models = [adapted(llama(1), tmp_path / str(k), k, target_modules=["q_proj"]) for k in range(2)]
+    cf.Curve([tmp_path / "0", tmp_path / "1"], factors=True).bind(models[0]).set(1)
+    assert torch.equal(logits(models[0]), logits(models[1]))
+
+
+def test_diffusers_adapters_combine_under_pefts_names():
+    unet = {f"unet.{name}": tensor for name, tensor in scalar_adapter(1, 2).items()}
+    assert "base_model.model.fc.lora_A.weight" in cf.combine_adapters([unet, unet]).state_dict()
+    with pytest.raises(ValueError, match="for one model"):
+        cf.combine_adapters(
+            [unet, {name.replace("unet", "text_encoder"): x for name, x in unet.items()}]
+        )

@@ -253,3 +253,9 @@ def test_settings_vary_by_tensor_and_the_base_may_be_listed():
 def test_mistakes(method, count, parameters, message):
     with pytest.raises(cf.ArgumentError, match=message):
         cf.merge(method, [state(k) for k in range(count)], state(9), **parameters)
+
+
+@pytest.mark.parametrize("method", ["ties", "dare_linear", "task_arithmetic"])
+def test_no_weight_at_all_gives_the_base(method):
+    base, *models = family(2)
+    assert_identical(cf.merge(method, models, base, weight=0, normalize=True).state_dict(), base)

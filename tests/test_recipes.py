@@ -39,7 +39,7 @@ RECIPES = {
 slices:
   - sources: [{model: a, layer_range: [0, 3]}]
   - sources:
-      - {model: b, layer_range: [1, 4], parameters: {scale: [{filter: o_proj, value: 0.5}, {value: 1}]}}
+      - {model: b, layer_range: [1, 4], parameters: {scale: [{filter: s.1., value: 0.5}, {value: 1}]}}
 """,
     "slerp": """
 slices:
@@ -184,7 +184,8 @@ def passthrough(*sources):
 def test_a_tied_head_comes_from_the_last_slice(models, tmp_path):
     cf.recipe(passthrough(("tied_a", [0, 3]), ("tied_a", [1, 4]))).save(tmp_path / "same")
     assert load_causal(tmp_path / "same").config.tie_word_embeddings
-    cf.recipe(passthrough(("tied_a", [0, 1]), ("tied_b", [3, 4]))).save(tmp_path / "mixed")
+    with pytest.warns(cf.CheckpointWarning, match="untied"):
+        cf.recipe(passthrough(("tied_a", [0, 1]), ("tied_b", [4, 4]))).save(tmp_path / "mixed")
     mixed = load_causal(tmp_path / "mixed")
     assert torch.equal(
         mixed.model.embed_tokens.weight, load(models / "tied_a")["model.embed_tokens.weight"]
@@ -278,15 +279,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         (LINEAR.replace("weight: 1", "weight: 0"), "sum to zero"),
         (LINEAR.replace("weight: 1", "weight: '0,5'"), "must be a number"),
         (LINEAR.replace("weight: 1", "weight: [{filter: mlp, value: 1}]"), "weight is not set for"),
-        (
-            LINEAR.replace("model: a", "model: a, parameters: {normalize: false}"),
-            "for the whole merge",
-        ),
         (LINEAR.replace("model: a", "model: ./gone"), "does not exist"),
         (LINEAR.replace("linear", "ties"), "needs a base model"),
         (LINEAR + "parameters: {weight: 2}", "'parameters' is given twice, again on line 4"),
         (SLICE % "[2, 5]", r"\[2, 5\] is outside a, which has 4 layers"),
         (SLICE % "[2, 2]", "is empty"),
+        (SLICE % "[3, 1]", "runs backwards"),
         (SLICE % "[-1, 2]", "whole number from 0"),
         ("", "must be a mapping"),
         ("a: [", "not valid YAML"),
@@ -309,3 +307,18 @@ def test_a_filter_that_matches_nothing_is_reported():
     )
     with pytest.warns(cf.CheckpointWarning, match="'mpl' matches no tensor"):
         cf.recipe(recipe)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("weight: 1", "weight: 1, int8_mask: true, density: 0.5"),
+        ("model: a", "model: a, parameters: {normalize: false}"),
+        ("model: a", "model: a, layer_range: [0, 1]"),
+        ("models:", "random_seed: 1\nchat_template: auto\nmodels:"),
+    ],
+)
+def test_settings_with_no_effect_are_reported(old, new):
+    with pytest.warns(cf.CheckpointWarning, match="no effect"):
+        result = cf.recipe(yaml.safe_load(LINEAR.replace(old, new))).state_dict()
+    assert_identical(result, cf.blend(["a", "b"]).state_dict())

@@ -150,3 +150,14 @@ def test_targets_with_gaps_and_tensors_kept_from_like(device):
         }
         move(curve.bind(target), 0.4)
         assert_identical(target, curve(0.4).state_dict())
+
+
+def test_an_anchor_whose_memory_moves_or_goes():
+    a, b, target = ({"w": torch.full((100_000,), float(k))} for k in range(3))
+    slider = cf.Curve([a, b]).bind(target)
+    b["w"].share_memory_()
+    slider.set(0.5)
+    assert target["w"].unique().tolist() == [0.5]
+    a["w"].untyped_storage().resize_(0)
+    with pytest.raises(cf.ChangedError, match="freed"):
+        slider.set(0.25)

@@ -149,7 +149,8 @@ def test_overwriting_removes_old_weights_only(inputs, tmp_path):
         "my_lora.safetensors",
         "notes.txt",
     ]
-    assert_identical(dict(cf.Checkpoint(out)), load(inputs[0]))
+    with pytest.warns(cf.CheckpointWarning, match="did not read"):
+        assert_identical(dict(cf.Checkpoint(out)), load(inputs[0]))
 
 
 @pytest.mark.parametrize("inside", ["", "model.safetensors"])
@@ -298,3 +299,29 @@ def test_saving_streams_and_imports_no_torch(tmp_path):
     peak_kb, *imported = python(PEAK_MEMORY, big, big, tmp_path / "out").stdout.split()
     assert int(peak_kb) < 150_000
     assert imported == ["False", "False"]
+
+
+def test_an_overwrite_leaves_no_old_weights_for_a_loader_to_find(inputs, tmp_path):
+    out = save_model(tmp_path / "out" / "unet", state(0)).parent
+    (out / "model_index.json").write_text('{"unet": ["diffusers", "UNet"]}')
+    for name in ("model.fp16.safetensors", "adapter_model.safetensors"):
+        save(out / name, state(0))
+    cf.blend(inputs).save(out, overwrite=True)
+    assert sorted(tree(out)) == [
+        "adapter_model.safetensors",
+        "config.json",
+        "model.safetensors",
+        "unet",
+    ]
+    with pytest.warns(cf.CheckpointWarning, match="config.json is not part of the new checkpoint"):
+        cf.blend([state(0)]).save(out, overwrite=True)
+
+
+def test_one_shard_cannot_replace_or_hide_its_set(inputs, tmp_path):
+    cf.blend(inputs).save(out := tmp_path / "out", max_shard_size=800)
+    before = tree(out)
+    with pytest.raises(ValueError, match="would delete model-00002"):
+        cf.copy(out / "model-00001-of-00002.safetensors").save(out, overwrite=True)
+    with pytest.raises(FileExistsError, match="would hide the shards"):
+        cf.blend(inputs).save(out / "model.safetensors")
+    assert tree(out) == before

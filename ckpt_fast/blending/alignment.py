@@ -135,6 +135,8 @@ def align(
     elif problems := [problem for pairing in pairings[1:] for problem in pairing.problems()]:
         raise MismatchError("\n".join([*problems, advice or _advice(pairings)]))
     notes += _side_file_notes(model.checkpoint, checkpoints)
+    if untie:
+        notes.append("the output's head is untied, because an input's is")
     template = Template(model.checkpoint, untie=untie, dequantized=bool(model.scaled))
     distinct = tuple(dict.fromkeys(notes))
     return Alignment(_layout(pairings, blended), template, distinct, _recipe(checkpoints, like))
@@ -173,10 +175,7 @@ def pair_up(
         model = _with_head(model, embeddings.head_name(owner.catalog) or "")
         pairings = [_pair(model, entry) for entry in inputs]
     owners = (entry for entry in inputs if not embeddings.says_tied(entry.checkpoint.config))
-    owner = next((entry for entry in owners if embeddings.has_own_head(entry.catalog)), None)
-    if owner is not None:
-        pairings[0].notes.append(f"the output's head is untied, because that of {owner.label} is")
-    return pairings, owner is not None
+    return pairings, any(embeddings.has_own_head(entry.catalog) for entry in owners)
 
 
 def _pair(model: Input, entry: Input) -> Pairing:
@@ -280,8 +279,10 @@ def _side_file_notes(model: Checkpoint, checkpoints: Sequence[Checkpoint]) -> li
             notes.setdefault(
                 details,
                 f"the output takes the config and tokenizer of {model.label} (choose with like=, "
-                f"--like). Those of {other.label} differ:{details}",
+                f"--like, or a recipe's tokenizer_source). Those of {other.label} differ:{details}",
             )
+        if other.origin != model.origin and (problem := embeddings.disagreement(model, other)):
+            notes.setdefault(problem.partition("disagree")[2], problem)
     return list(notes.values())
 
 

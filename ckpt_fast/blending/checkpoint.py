@@ -35,6 +35,17 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     origin: Origin
 
     def __init__(self, source: Source, key: str | None = None, *, io: Io = "auto") -> None:
+        self._open(source, key, io)
+        check_key_found([self], key)
+
+    @classmethod
+    def among_others(cls, source: Source, key: str | None, io: Io) -> Checkpoint:
+        """One call may mix training checkpoints with plain ones, to which `key` does not apply."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(source, key, io)
+        return checkpoint
+
+    def _open(self, source: Source, key: str | None, io: Io) -> None:
         if io not in get_args(Io):
             raise unknown("io", io, get_args(Io))
         if isinstance(source, Checkpoint):
@@ -103,6 +114,13 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
         return read_json_object(self.origin.directory / "config.json")
 
 
+def check_key_found(checkpoints: Sequence[Checkpoint], key: str | None) -> None:
+    if key is not None and all(checkpoint.catalog.key != key for checkpoint in checkpoints):
+        raise ArgumentError(
+            f"{checkpoints[0].label} holds no nested dict of tensors, so no key {key!r}"
+        )
+
+
 def open_all(
     sources: Sequence[Source], io: Io = "auto", key: str | None = None
 ) -> list[Checkpoint]:
@@ -114,7 +132,8 @@ def open_all(
         raise ArgumentError(
             f"a blend takes from 1 to {MAX_INPUTS:,} checkpoints, not {len(sources):,}"
         )
-    opened = [Checkpoint(source, key, io=io) for source in sources]
+    opened = [Checkpoint.among_others(source, key, io) for source in sources]
+    check_key_found(opened, key)
     for index, checkpoint in enumerate(opened):
         if not checkpoint.origin.files:
             checkpoint.origin = replace(

@@ -45,10 +45,22 @@ def embedding_name(catalog: Catalog) -> str | None:
 
 
 def says_tied(config: Mapping[str, Any]) -> bool:
-    """transformers leaves the setting out of a config when it is true."""
-    text = config.get("text_config")
-    default = text.get(_TIE_SETTING, True) if isinstance(text, dict) else True
-    return bool(config) and bool(config.get(_TIE_SETTING, default))
+    """transformers, whose configs have a model_type, leaves the setting out when it is true."""
+    text, default = config.get("text_config"), "model_type" in config
+    default = text.get(_TIE_SETTING, default) if isinstance(text, dict) else default
+    return bool(config.get(_TIE_SETTING, default))
+
+
+def check_untiable(checkpoint: Checkpoint) -> None:
+    """In these models the one setting also ties other tensors, or scales the output."""
+    config = checkpoint.config
+    if config.get("is_encoder_decoder") or re.search(
+        "MaskedLM|PreTraining", str(config.get("architectures"))
+    ):
+        raise MismatchError(
+            f"the result would have a head that differs from its embedding, but {checkpoint.label} is "
+            "an encoder-decoder or masked language model, which would not load correctly untied"
+        )
 
 
 def untied(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,9 +94,7 @@ def with_head(catalog: Catalog, name: str) -> Catalog:
 def omitted_head(checkpoint: Checkpoint) -> str | None:
     """The name of a language model's tied head, if its file leaves that out."""
     config = checkpoint.config
-    generates = re.search(
-        "ForCausalLM|LMHeadModel|ForConditionalGeneration", str(config.get("architectures"))
-    )
+    generates = re.search("ForCausalLM|GPT2LMHeadModel", str(config.get("architectures")))
     omitted = says_tied(config) and generates and head_name(checkpoint.catalog) is None
     return "lm_head.weight" if omitted else None
 
@@ -134,8 +144,19 @@ def _read_vocabulary(directory: Path) -> dict[int, str] | None:
     return tokens
 
 
+def _vocabulary_files(checkpoint: Checkpoint) -> list[bytes]:
+    directory = checkpoint.origin.directory
+    names = "tokenizer.json", "vocab.json", "vocab.txt", "added_tokens.json"
+    with file_errors(directory):
+        return [
+            (directory / n).read_bytes() for n in names if directory and (directory / n).is_file()
+        ]
+
+
 def disagreement(a: Checkpoint, b: Checkpoint) -> str | None:
     """How two tokenizers differ on the ids that both use; None if they agree, or one is absent."""
+    if _vocabulary_files(a) == _vocabulary_files(b):
+        return None  # comparing bytes is much quicker than parsing them
     ours, theirs = vocabulary(a) or {}, vocabulary(b) or {}
     differing = [index for index, token in ours.items() if theirs.get(index, token) != token]
     if not differing:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,18 @@ from ckpt_fast.errors import MismatchError, counted
 
 # torch.compile, activation checkpointing and FSDP can wrap a module at any depth.
 _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# Levels that PEFT adds, and that transformers has moved between releases. Each pattern is a last
+# resort, and drops only one of text_model and vision_model, so that neither can pass for the other.
+_LEVELS = [
+    re.compile(
+        rf"(?:^|(?<=[./]))(?:model|base_model|base_layer{more}|modules_to_save\.\w+)\."
+        r"|(?:(?<=lora_[AB])|(?<=lora_embedding_[AB]))\.(?!weight$|bias$)\w+"
+    )
+    for more in ("", "|text_model", "|vision_model")
+]
+_TOWERS = {"text_model", "vision_model"}
 _OUTER_WRAPPERS = ("module.", "model.")
+_LM_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _OLD_SUFFIXES = {"gamma": "weight", "beta": "bias"}
 
 
@@ -53,13 +64,40 @@ def match(wanted: Sequence[str], given: Sequence[str], labels: tuple[str, str]) 
     if found == min(len(wanted), len(given)):
         return Matching(exact, [])
     ours, theirs = _plain(wanted, labels[0]), _plain(given, labels[1])
-    attempts = [exact, _with_prefix(ours, theirs, labels)]
-    unwrapped = _unwrapped(ours), _unwrapped(theirs)
-    if unwrapped != (ours, theirs):
-        attempts.append(_with_prefix(*unwrapped, labels))
-    rows = max(attempts, key=lambda rows: int((rows >= 0).sum()))
+    rows = exact
+    for forms in _forms(ours, theirs):
+        attempt = _with_prefix(*forms, labels)
+        if (count := int((attempt >= 0).sum())) > found:
+            rows, found = attempt, count
+        if found == min(len(wanted), len(given)):
+            break
+    _match_heads(wanted, given, rows)
     pairs = ((given[row], name) for name, row in zip(wanted, rows.tolist()) if row >= 0)
     return Matching(rows, [pair for pair in pairs if pair[0] != pair[1]])
+
+
+def _forms(ours: list[str], theirs: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Both lists of names, with more and more of what may differ taken out."""
+    yield ours, theirs
+    ours, theirs = _unwrapped(ours), _unwrapped(theirs)
+    yield ours, theirs
+    for levels in _LEVELS:
+        a, b = ([levels.sub("", name) for name in names] for names in (ours, theirs))
+        # With one tower's level gone, the other's must not pass for a base-model prefix.
+        towers = [{name.partition(".")[0] for name in names} & _TOWERS for names in (a, b)]
+        if len(set(a)) == len(a) and len(set(b)) == len(b) and towers[0] == towers[1]:
+            yield a, b
+
+
+def _match_heads(wanted: Sequence[str], given: Sequence[str], rows: Ints) -> None:
+    """A language model has one head, whatever each side calls it."""
+    taken = set(rows.tolist())
+    ours = [place for place in np.flatnonzero(rows < 0).tolist() if _LM_HEAD.search(wanted[place])]
+    theirs = [
+        place for place, name in enumerate(given) if place not in taken and _LM_HEAD.search(name)
+    ]
+    if len(ours) == len(theirs) == 1 and len(taken) > 1:
+        rows[ours[0]] = theirs[0]
 
 
 def _plain(names: Sequence[str], label: str) -> list[str]:
@@ -104,7 +142,7 @@ def _with_prefix(wanted: list[str], given: list[str], labels: tuple[str, str]) -
         if rival_side == side and rival != prefix and not best.keys().isdisjoint(pairs):
             raise MismatchError(
                 f"the tensors of {labels[1 - side]} match both {prefix + '.'!r} and "
-                f"{rival + '.'!r} in {labels[side]}. Keep only one of them, or rename the tensors."
+                f"{rival + '.'!r} in {labels[side]}. Name just that part of it, or rename the tensors."
             )
     others, own = list(best), list(best.values())
     rows[others if side else own] = own if side else others

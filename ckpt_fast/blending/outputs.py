@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,7 @@ def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[
         if place[1] not in values:
             raise unknown("field in the output path", place[1], values)
         try:
-            return format(values[place[1]], place[2] or ("d" if place[1] == "i" else "g"))
+            return format(values[place[1]], place[2] or ("d" if place[1] == "i" else ".12g"))
         except ValueError as error:
             raise ArgumentError(f"cannot use {place[0]} in the output path: {error}") from None
 
@@ -123,9 +123,9 @@ def lay_out(model: Model, location: PathLike, dtype: Dtype | None, max_shard_byt
     suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
     if suffix in directories.TORCH_SUFFIXES:
         return Output(model, path, True, dtype, codes, [], {}, {})
-    if suffix == ".gguf":
+    if suffix in (".gguf", ".onnx", ".h5", ".npz", ".safetensor"):
         raise ArgumentError(
-            f"cannot write {path.name}: ckpt_fast writes safetensors and torch files"
+            f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
         )
     metadata = model.template.metadata(model.recipe)
     if suffix in directories.SAFETENSORS_SUFFIXES:
@@ -139,22 +139,26 @@ def lay_out(model: Model, location: PathLike, dtype: Dtype | None, max_shard_byt
             {},
             {},
         )
-    with file_errors(model.template.model.label):
-        side_files = model.template.side_files(
-            dtype or _changed_dtype(model, codes), _unties(model)
-        )
-    if model.template.ties_head and not _unties(model):
+    template = replace(model.template, untie=True) if _unties(model) else model.template
+    with file_errors(template.model.label):
+        side_files = template.side_files(dtype or _changed_dtype(model, codes))
+    if template.ties_head:
         # transformers writes a tied head once, and ties it again on loading.
-        heads = {name for plan in model.plans for name in plan.ties() if embeddings.is_head(name)}
+        ties = [pair for plan in model.plans for pair in plan.ties().items()]
+        heads = {
+            name
+            for name, first in ties
+            if embeddings.is_head(name) and embeddings.is_embedding(first)
+        }
         tensors = {place: entry for place, entry in tensors.items() if entry[0] not in heads}
-    stems = model.template.model.origin.stems
+    stems = template.model.origin.stems
     files, indexes = shards.directory(tensors, stems, max_shard_bytes, metadata)
     return Output(model, path, False, dtype, codes, files, side_files, indexes)
 
 
 def _unties(model: Model) -> bool:
     """Whether the head was tied in every input, but is given other settings than the embedding."""
-    return any(
+    return model.template.ties_head and any(
         embeddings.is_head(name) and name not in plan.ties()
         for plan in model.plans
         for name in plan.layout.ties
@@ -166,7 +170,8 @@ def _changed_dtype(model: Model, codes: Ints) -> Dtype | None:
     own = model.template.model.catalog
     lengths = np.concatenate([plan.layout.lengths for plan in model.plans])
     before, after = _commonest_float(own.dtypes, own.counts), _commonest_float(codes, lengths)
-    return after if after is not before else None
+    # A module may have been cast since its config was written.
+    return after if after is not before or not model.template.model.origin.files else None
 
 
 def _commonest_float(codes: Ints, counts: Ints) -> Dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -165,7 +166,9 @@ def _scaled(checkpoint: Checkpoint, name: str, scale_name: str) -> Scaled:
 
 def _configured_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
     scheme = config.get("quantization_config")
-    size = scheme.get("weight_block_size") if isinstance(scheme, dict) else None
+    # compressed-tensors keeps the size a few levels down, under another name.
+    found = re.search(r'"(?:weight_block_size|block_structure)": (\[[\d, ]*\])', json.dumps(scheme))
+    size = json.loads(found[1]) if found else None
     valid = (
         isinstance(size, list) and len(size) == 2 and all(type(n) is int and n > 0 for n in size)
     )
@@ -188,7 +191,9 @@ def _block(
         if shape[0] % scales[0] or shape[1] % scales[1]
         else (shape[0] // scales[0], shape[1] // scales[1])
     )
-    for block in [configured] if configured else [_USUAL_BLOCK, even]:
-        if block and all(-(-size // side) == n for size, side, n in zip(shape, block, scales)):
-            return block
-    return None
+    fitting = {
+        (min(block[0], shape[0]), min(block[1], shape[1]))
+        for block in ([configured] if configured else [_USUAL_BLOCK, even])
+        if block and all(-(-size // side) == n for size, side, n in zip(shape, block, scales))
+    }
+    return fitting.pop() if len(fitting) == 1 else None

@@ -20,7 +20,7 @@ from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
 from ckpt_fast.engine.backends import device_errors, resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.errors import ArgumentError, file_errors
-from ckpt_fast.formats import publish, torch_files
+from ckpt_fast.formats import directories, publish, torch_files
 from ckpt_fast.formats.catalog import leaves
 from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.version import VERSION
@@ -29,16 +29,45 @@ ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written,
 
 
 def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
-    paths = sorted(
-        Path(os.path.realpath(o.path.parent), o.path.name) if o.is_file else o.path.resolve()
-        for o in outputs
-    )
-    for earlier, later in itertools.pairwise(paths):
-        if later.is_relative_to(earlier):
-            raise ArgumentError(f"two outputs would be written to {earlier}")
     for output in outputs:
         with file_errors(output.path):
             publish.check_vacant(output.path, output.is_file, overwrite)
+            if not output.is_file and output.path.is_dir():
+                _check_no_shard_is_lost(output)
+    # An output that is a link is replaced, not followed.
+    places = [
+        Path(os.path.realpath(output.path.parent), output.path.name)
+        if output.is_file
+        else output.path.resolve()
+        for output in outputs
+    ]
+    for earlier, later in itertools.pairwise(sorted(places)):
+        if later.is_relative_to(earlier):
+            raise ArgumentError(f"two outputs would be written to {earlier}")
+    existing = {place: index for index, place in enumerate(places) if place.exists()}
+    for index, output in enumerate(outputs if existing and len(outputs) > 1 else ()):
+        for file in (Path(file.path) for plan in output.model.plans for file in plan.layout.files):
+            folder = file.parent.resolve()
+            if any(
+                existing.get(place, index) != index
+                for place in (folder / file.name, folder, folder.parent)
+            ):
+                raise ArgumentError(
+                    f"{output.path} is made from {file}, which another output would replace. "
+                    "Outputs are computed together, so run these in separate batches"
+                )
+
+
+def _check_no_shard_is_lost(output: Output) -> None:
+    """Writing one shard over its own directory would delete the others."""
+    read = [Path(file.path) for plan in output.model.plans for file in plan.layout.files]
+    own = {path.name for path in read if path.parent.samefile(output.path)}
+    sets = {directories.shard_set(name) for name in own if directories.is_standard(name)}
+    for name in sorted(set(os.listdir(output.path)) - own):
+        if directories.shard_set(name) in sets and directories.shard_set(name) not in own:
+            raise ArgumentError(
+                f"overwriting {output.path} would delete {name}, which is not an input"
+            )
 
 
 def save(
@@ -50,14 +79,37 @@ def save(
 ) -> None:
     if executor is None and settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
+    if str(settings.device) == "meta":
+        raise ArgumentError("the meta device computes nothing to save")
+    # One shard alone leaves nothing to resume.
+    resumable = sum(len(output.shards) for output in outputs) > 1
+    with file_errors(outputs[0].path):
+        runs = [
+            (output, _fingerprint(output, settings) if resumable else None) for output in outputs
+        ]
+        if left := [
+            (output, run) for output, run in runs if not publish.was_published(output.path, run)
+        ]:
+            _write(left, settings, overwrite, progress, executor)
+    for output in outputs:
+        publish.discard_leftovers(output.path)
+
+
+def _write(
+    runs: Sequence[tuple[Output, str | None]],
+    settings: Settings,
+    overwrite: bool,
+    progress: ByteProgress | None,
+    executor: Any,
+) -> None:
+    outputs = [output for output, _ in runs]
     check_outputs(outputs, overwrite)
     publish.allow_locks(len(outputs))
-    with file_errors(outputs[0].path), ExitStack() as stack:
+    with ExitStack() as stack:
         stages = [stack.enter_context(publish.Stage(o.path, o.is_file, overwrite)) for o in outputs]
-        resumable = sum(len(output.shards) for output in outputs) > 1
         jobs = []
-        for output, stage in zip(outputs, stages):
-            stage.begin(_fingerprint(output, settings) if resumable else None)
+        for (output, fingerprint), stage in zip(runs, stages):
+            stage.begin(fingerprint)
             jobs += [
                 ShardJob(output.tasks(shard), shard.header, shard.size, stage.work, path)
                 for shard in output.shards

@@ -54,7 +54,7 @@ def dask_client(address: str | None) -> Iterator[Any]:
 def scatter(
     jobs: Sequence[ShardJob], settings: Settings, executor: Any, progress: Progress | None
 ) -> None:
-    from concurrent.futures import as_completed
+    from concurrent.futures import as_completed, wait
 
     if hasattr(executor, "get_executor"):
         if not executor.nthreads():
@@ -67,9 +67,12 @@ def scatter(
         first = [task.plan.layout.names[task.rows.min()] for task in job.tasks[:1]]
         units.setdefault(tuple(first), []).append(job)
     payloads = [(_pack(unit, settings), sum(job.size for job in unit)) for unit in units.values()]
-    futures = {executor.submit(work, VERSION, payload): size for payload, size in payloads}
-    done, total = 0, sum(futures.values())
+    futures: dict[Any, int] = {}
+    done, total = 0, sum(size for _, size in payloads)
     try:
+        futures.update(
+            (executor.submit(work, VERSION, payload), size) for payload, size in payloads
+        )
         for future in as_completed(futures):
             future.result()
             done += futures[future]
@@ -83,8 +86,8 @@ def scatter(
             f"{VERSION}. Run the same command again to resume"
         ) from error
     finally:
-        for future in futures:
-            future.cancel()
+        # The staging folders are about to be cleared, so nothing may still be writing there.
+        wait([future for future in futures if not future.cancel()])
 
 
 def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:

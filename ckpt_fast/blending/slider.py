@@ -80,8 +80,10 @@ class Slider:
                 self._parts.append(
                     _Part(part, placement.tensors, settings, self._spline, self._extrapolate)
                 )
+        # An anchor that is read in place can move too, as it does in share_memory_().
+        in_memory: list[Any] = [s for s in task.plan.layout.stores if hasattr(s, "data_ptr")]
         self._names, self._tensors = placement.names, placement.tensors
-        self._watch = _Watch(self._target, placement.names, placement.tensors)
+        self._watch = _Watch(self._target, placement.names, [*placement.tensors, *in_memory])
 
     def set(self, t: float | torch.Tensor) -> None:
         """Move to `t`. If the result is not finite, go back to the previous point and raise.
@@ -125,7 +127,9 @@ class Slider:
     def __exit__(self, *_: object) -> None:
         originals, self.t = self._originals.pop()
         plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
-        targets.write_into([plan], self._target, False, replace(self._settings, check_finite=False))
+        targets.write_into(
+            [plan], self._target, False, replace(self._settings, check_finite=False), report=False
+        )
 
     def __repr__(self) -> str:
         return f"Slider({len(self._names)} tensors, t={self.t})"

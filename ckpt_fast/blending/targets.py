@@ -20,7 +20,7 @@ from ckpt_fast.engine.backends import device_errors
 from ckpt_fast.engine.reading import first_difference, snapshot
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
-from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, counted, listing
+from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, counted, listing, warn
 from ckpt_fast.formats.catalog import Catalog, Computed, Store, leaves
 from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.formats.tensors import catalog_of_tensors, identity
@@ -82,13 +82,18 @@ def place(plans: Sequence[Plan], target: Target, ties_head: bool) -> Placement:
     filled = {theirs[match]: name for name, match in zip(sources, found) if match >= 0}
     problems = [f"{name} has no place in it" for name in _homeless(plans, filled, target)]
     if ties_head:
-        filled.update(_head_from_embedding(available, filled))
+        filled.update(_tied_places(available, filled))
     slots = catalog_of_tensors({name: available[name] for name in filled}, "the target")
     chosen: dict[Plan, list[tuple[int, int]]] = {plan: [] for plan in plans}
     for slot, (own_name, name) in enumerate(filled.items()):
         plan, row = sources[name]
         if problem := _misfit(plan.layout, row, slots, slot):
             problems.append(f"{name} {problem}")
+        elif any(
+            size > 1 and not step
+            for size, step in zip(slots.shapes[slot], available[own_name].stride())
+        ):
+            problems.append(f"{name} is an expanded view there, whose elements share memory")
         elif own_name not in slots.ties:
             chosen[plan].append((row, slot))
         elif not _same_result(sources[twin := filled[slots.ties[own_name]]], sources[name]):
@@ -117,17 +122,21 @@ def _homeless(plans: Sequence[Plan], filled: Mapping[str, str], target: Target) 
     ]
 
 
-def _head_from_embedding(
+def _tied_places(
     available: Mapping[str, torch.Tensor], filled: Mapping[str, str]
 ) -> dict[str, str]:
-    """A file leaves a tied head out, but a target may hold it as a tensor of its own."""
-    heads = [name for name in available if name not in filled and embeddings.is_head(name)]
-    return {
-        head: filled[name]
-        for head in heads
-        for name in filled
-        if available[name].shape == available[head].shape and embeddings.is_embedding(name)
-    }
+    """A file holds a tied tensor once, but a target may have a tensor for each of its names."""
+
+    def twins(name: str) -> list[str]:
+        if name.endswith(".decoder.bias"):
+            return [twin for twin in [name.replace(".decoder.", ".")] if twin in filled]
+        if not (embeddings.is_head(name) or name.endswith("embed_tokens.weight")):
+            return []
+        alike = [own for own in filled if available[own].shape == available[name].shape]
+        return sorted(filter(embeddings.is_embedding, alike), key=lambda own: "decoder" not in own)
+
+    found = {name: twins(name) for name in available if name not in filled}
+    return {name: filled[candidates[0]] for name, candidates in found.items() if candidates}
 
 
 def _misfit(layout: Layout, row: int, target: Catalog, slot: int) -> str | None:
@@ -207,11 +216,21 @@ def with_snapshots(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool)
     return task._replace(plan=replace(task.plan, layout=replace(layout, stores=stores)))
 
 
-def write_into(plans: Sequence[Plan], target: Target, ties_head: bool, settings: Settings) -> None:
+def write_into(
+    plans: Sequence[Plan], target: Target, ties_head: bool, settings: Settings, report: bool = True
+) -> None:
     import torch
 
     placement = place(plans, target, ties_head)
     tensors = placement.tensors
+    if isinstance(target, torch.nn.Module) and report:
+        written = set(map(id, tensors))
+        if left := [
+            name for name, parameter in target.named_parameters() if id(parameter) not in written
+        ]:
+            warn(
+                f"left {counted(len(left), 'parameter')} of the target unchanged:{listing(left, 5)}"
+            )
     placement = replace(
         placement, tasks=[with_snapshots(task, tensors, spare_own=True) for task in placement.tasks]
     )

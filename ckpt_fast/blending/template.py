@@ -37,6 +37,10 @@ class Template:
     # Replace or add to the model's own side files; None removes one.
     files: Mapping[str, bytes | Path | None] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.untie:
+            embeddings.check_untiable(self.model)
+
     @property
     def ties_head(self) -> bool:
         """Whether a loader of the output makes the head from the embedding."""
@@ -51,7 +55,7 @@ class Template:
         record = json.dumps({"version": RECIPE_VERSION, **recipe}, sort_keys=True)
         return {**inherited, "format": "pt", RECIPE_KEY: record}
 
-    def side_files(self, new_dtype: Dtype | None, untie: bool) -> dict[str, bytes | Path]:
+    def side_files(self, new_dtype: Dtype | None) -> dict[str, bytes | Path]:
         """`new_dtype` is what the weights became, if they changed."""
         origin = self.model.origin
         files: dict[str, bytes | Path | None] = {}
@@ -59,12 +63,13 @@ class Template:
             files.update(side_files(origin.directory))
         elif origin.config:
             files["config.json"] = encode_json(origin.config)
+            files["generation_config.json"] = origin.generation_config
         for name in [os.path.join(folder, "config.json") for folder in origin.stems or [""]]:
             if (found := files.get(name)) is not None:
                 config = read_json_object(found) if isinstance(found, Path) else json.loads(found)
                 updated = self._updated(config, new_dtype)
                 if name == "config.json":
-                    updated = embeddings.untied(updated) if untie or self.untie else updated
+                    updated = embeddings.untied(updated) if self.untie else updated
                     updated = self.edit_config(updated) if self.edit_config else updated
                 if updated != config:
                     files[name] = encode_json(updated)

@@ -80,6 +80,6 @@ def main() -> None:
         warnings.showwarning = _show_warning
         try:
             build_app(next(iter(sys.argv[1:]), None))(prog_name="ckpt-fast")
-        except CheckpointError as error:
+        except (CheckpointError, OSError) as error:
             notice(f"error: {error}")
             sys.exit(1)

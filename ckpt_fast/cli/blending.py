@@ -21,7 +21,8 @@ from ckpt_fast.cli.options import (
     split_list,
     writes,
 )
-from ckpt_fast.errors import ArgumentError
+from ckpt_fast.cli.terminal import notice
+from ckpt_fast.errors import ArgumentError, counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
@@ -148,4 +149,6 @@ def average(
     result = average_of(
         sources, last, ema, weights=given, like=like, key=key, io=io, factors=factors
     )
+    used = result.model.plans[0].layout.labels[:-1]
+    notice(f"averaging {counted(len(used), 'checkpoint')}, from {used[0]} to {used[-1]}")
     writer.write([result], [output])

@@ -40,7 +40,8 @@ def doctor() -> None:
     for index in range(torch.cuda.device_count()):
         name = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
         checks.append((f"{name}, CPU route", _check(device=index, route="cpu")))
-        gpu = backends.open_gpu(torch.device("cuda", index))
+        with backends.device_errors(name):
+            gpu = backends.open_gpu(torch.device("cuda", index))
         outcome = (
             f"unavailable: {gpu}"
             if isinstance(gpu, DeviceError)

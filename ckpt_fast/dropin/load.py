@@ -73,6 +73,8 @@ def load_state_dict(
             states.append(
                 _load(Checkpoint(path).catalog, str(path), dtype, settings, mmap, sort=True)
             )
+    if len(states) > 1 and not all(isinstance(state, Mapping) for state in states):
+        raise ArgumentError("only files that hold dicts can be united")
     state = states[0] if len(states) == 1 else {k: v for part in states for k, v in part.items()}
     return _pinned(state) if pin_memory else state
 
@@ -141,6 +143,10 @@ def _load_torch_file(
         dict(zip(_distinct_names(list(chosen)), chosen.values())), str(file)
     )
     result: Any = copy.copy(content)  # an OrderedDict keeps its `_metadata`
+    sparse = {
+        k: v for k, v in content.items() if getattr(v, "is_sparse", False) and _needs_cast(v, dtype)
+    }
+    result.update({key: value.to(dtype and dtype.to_torch()) for key, value in sparse.items()})
     result.update(
         zip(chosen, _load(catalog, str(file), dtype, settings, mmap=False, sort=False).values())
     )

@@ -44,7 +44,8 @@ def capture_init(init: Init) -> Init:
 def serialize_model(
     model: torch.nn.Module, training_args: Any, quantizer: Any = None, half: bool = True
 ) -> dict[str, Any]:
-    if not hasattr(model, "_init_args_kwargs"):
+    # An undecorated subclass would be rebuilt from its parent's arguments.
+    if not hasattr(model, "_init_args_kwargs") or not hasattr(type(model).__init__, "__wrapped__"):
         raise ArgumentError(f"decorate {type(model).__name__}.__init__ with @capture_init first")
     args, kwargs = cast(Any, model)._init_args_kwargs
     omegaconf = sys.modules.get("omegaconf")
@@ -102,12 +103,14 @@ def _read_package(path: PathLike, allowed: list[Any]) -> Mapping[str, Any]:
     if not kind_of(file).startswith("torch"):
         raise FormatError(f"{file} is not a torch file, so not a model package")
     named = {f"{entry.__module__}.{entry.__qualname__}": entry for entry in allowed}
+    if "numpy.ndarray" in named:
+        named.update(plain_values.FOR_ARRAYS)
     trusted = {
         name: named.get(name) or _trusted(name) for name in torch_files.untrusted_names(file)
     }
     if refused := [name for name, found in trusted.items() if found is None]:
         raise _refusal(file, refused)
-    package = _checked(torch_files.load(file, trusted), file)
+    package = _checked(torch_files.load(file, {**named, **trusted}), file)
     klass = package["klass"]
     if not _captures(klass) and not any(klass is entry for entry in allowed):
         raise _refusal(file, [getattr(klass, "__qualname__", repr(klass))])

@@ -107,8 +107,22 @@ def swap_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[Non
         )
     # This dict also carries the modules' versions, which their loading hooks consult.
     live.update(copy_state(live))
+    holders = [held for module in model.modules() for held in (module._parameters, module._buffers)]
+    layouts = [dict(held) for held in holders]
+    memory = [
+        (tensor, tensor.data)
+        for layout in layouts
+        for tensor in layout.values()
+        if tensor is not None
+    ]
     try:
         model.load_state_dict(state, strict=False)
         yield
     finally:
-        model.load_state_dict(live)
+        # The block may have cast, moved, resized, added or removed tensors.
+        for held, layout in zip(holders, layouts):
+            held.clear()
+            held.update(layout)  # type: ignore[arg-type]
+        for tensor, data in memory:
+            tensor.data = data
+        model.load_state_dict(live, strict=False)

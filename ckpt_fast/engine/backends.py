@@ -108,8 +108,8 @@ def device_errors(device: DeviceLike) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # By name, since a run on the CPU has not imported torch.
-        if type(error).__name__ != "OutOfMemoryError":
+        # By its text: pinned memory and new contexts fail with other classes than tensors do.
+        if isinstance(error, DeviceError) or "out of memory" not in str(error):
             raise
         raise DeviceError(
             f"{device} is out of memory. Use a narrower dtype, write into existing tensors with "

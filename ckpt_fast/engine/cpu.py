@@ -147,6 +147,8 @@ def _load(store: Any, offset: int, buffer: Bytes) -> None:
     if isinstance(store, Computed):
         store.fill(buffer, offset)
         return
+    if not store.untyped_storage().nbytes():
+        raise ChangedError("an input tensor's memory was freed after it was opened")
     flat, first = _covering(store, offset, len(buffer))
     part = flat.resolve_conj().resolve_neg().reshape(-1)[first:]
     staged = _as_tensor(buffer, store)

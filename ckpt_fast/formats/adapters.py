@@ -21,6 +21,7 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)(?:\.lora_(?P<embedding>embedding_)?(?P<letter>[AB])(?:\.(?!weight$|bias$)\w+)?"
     r"|[._]lora(?:_linear_layer)?[._](?P<way>down|up))(?:\.(?P<field>weight|bias))?"
 )
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
 _DORA = re.compile(r"lora_magnitude_vector|dora_scale")
 # Each of these changes what an adapter computes, to something other than W + scale * B @ A.
 _UNSUPPORTED = (
@@ -91,7 +92,8 @@ def read_adapter(catalog: Catalog, origin: Origin) -> Adapter:
         bare = name.removeprefix(PEFT_PREFIX)
         factor = _FACTOR.fullmatch(bare)
         if factor is None and not bare.endswith(".alpha"):
-            others[re.sub(r"\.(base_layer|modules_to_save\.\w+)(?=\.)", "", bare)] = name
+            if ".original_module." not in bare:  # PEFT's copy of what a trained module replaced
+                others[_WRAPPED.sub("", bare)] = name
             continue
         module = modules.setdefault(
             _module_name(factor["module"] if factor else bare.removesuffix(".alpha")), Module()

@@ -59,6 +59,7 @@ class Catalog:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # Names that share one tensor in memory or in a torch file: {later name: first name}.
     ties: Mapping[str, str] = field(default_factory=dict)
+    key: str | None = None  # the dict of a training checkpoint that was asked for, and found
 
     def __len__(self) -> int:
         return len(self.names)
@@ -98,6 +99,7 @@ class Catalog:
             [self.stores[store] for store in used.tolist()],
             self.metadata,
             find_ties(new_names, owners) if self.ties else {},
+            self.key,
         )
 
     def select(self, names: Iterable[str]) -> Catalog:
@@ -162,6 +164,7 @@ def unite(parts: Sequence[Catalog]) -> Catalog:
         np.concatenate([part.offsets for part in parts]),
         [store for part in parts for store in part.stores],
         {key: value for part in parts for key, value in part.metadata.items()},
+        key=next((part.key for part in parts if part.key), None),
     )
     if len(whole.rows) > MAX_TENSORS:
         raise FormatError(f"the checkpoint has more than {MAX_TENSORS:,} tensors, the limit")

@@ -12,7 +12,7 @@ from ckpt_fast.errors import FormatError, MissingFileError, listing
 from ckpt_fast.formats.files import read_json, read_json_object
 
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
-TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".th")
 
 # In the order that transformers, diffusers and PEFT prefer them.
 STEMS = ("model", "diffusion_pytorch_model", "adapter_model", "pytorch_model")
@@ -36,8 +36,11 @@ SIDE_FILES = (
 )
 
 _SHARD = re.compile(r"-(\d{5,6})-of-(\d{5,6})")
+# With a variant such as `.fp16`, which diffusers and transformers put in different places.
 _STANDARD = re.compile(
-    rf"({'|'.join(STEMS)})(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?", re.IGNORECASE
+    rf"({'|'.join(STEMS)})(\.(fp|bf)\d+)?(-\d+-of-\d+)?(\.(fp|bf)\d+)?\.(safetensors|bin)"
+    r"(\.index(\.(fp|bf)\d+)?\.json)?",
+    re.IGNORECASE,
 )
 _TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|rng_state|random_states|scaler")
 
@@ -93,6 +96,26 @@ def weight_files(directory: Path) -> list[Path]:
     return []
 
 
+def holds_model(directory: Path) -> bool:
+    return (directory / "model_index.json").exists() or bool(weight_files(directory))
+
+
+def passed_over(directory: Path, read: Iterable[str]) -> list[str]:
+    """Unread files that may hold more of the model, as a value head does, not another copy of it."""
+    others = set(_names(directory)).difference(read)
+    if (directory / "model_index.json").exists():
+        return []
+    copies = (*STEMS, "consolidated")
+    return sorted(
+        n for n in others if n.endswith(SAFETENSORS_SUFFIXES) and not n.startswith(copies)
+    )
+
+
+def shard_set(name: str) -> str:
+    """The same for the shards of one checkpoint."""
+    return _SHARD.sub("", name)
+
+
 def _choose(directory: Path, sets: dict[str, list[str]], separable: bool) -> list[str]:
     for stem in STEMS:
         if exact := [name for name in sets if name.rpartition(".")[0] == stem]:
@@ -142,6 +165,10 @@ def declared_folders(directory: Path) -> list[str]:
         folders += [
             safe_relative(m.get("path", ""), modules) for m in listed if isinstance(m, dict)
         ]
+    for folder in list(folders):
+        router = directory / folder / "router_config.json"
+        routes = read_json_object(router).get("types")
+        folders += [f"{folder}/{safe_relative(name, router)}".lstrip("/") for name in routes or ()]
     return [folder for folder in dict.fromkeys(folders) if folder]
 
 

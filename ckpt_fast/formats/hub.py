@@ -62,6 +62,10 @@ def fetch(address: str) -> Path:
         folder, _, name = inner.rpartition("/")
         return download(folder, [name, "adapter_config.json"]) / inner
     root = download_model(inner)
-    for folder in directories.declared_folders(root):
-        download_model(str(PurePosixPath(inner, folder)))
+    fetched: set[str] = set()
+    # A folder may declare more folders.
+    while wanted := set(directories.declared_folders(root)) - fetched:
+        for folder in sorted(wanted):
+            download_model(str(PurePosixPath(inner, folder)))
+        fetched |= wanted
     return root

@@ -5,6 +5,7 @@ The folder holds:
 
     lock       held while a run uses the folder
     run.json   the fingerprint of the run, so that only the same run resumes it
+    publishing present once all files are finished, so that a rerun knows an output as its own
     work/      files being written
     new/       finished files
     old/       files that an overwrite has moved out of the way
@@ -30,6 +31,7 @@ from ckpt_fast.errors import (
     OutputExistsError,
     StorageError,
     file_errors,
+    warn,
 )
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.files import PathLike, encode_json, read_json_object
@@ -49,7 +51,7 @@ def check_whole(directory: Path) -> None:
 
 def restore(path: PathLike) -> None:
     """Put back the old checkpoint of a directory whose overwrite was killed among its renames."""
-    if (Path(path) / STAGING / "swap.json").exists():
+    if os.path.exists(Path(path) / STAGING / "swap.json"):
         stage = Stage(Path(path), is_file=False, overwrite=True)
         with file_errors(path):
             stage.lock()
@@ -60,6 +62,11 @@ def restore(path: PathLike) -> None:
 
 
 def check_vacant(path: Path, is_file: bool, overwrite: bool) -> None:
+    index = path.with_name(f"{path.name}.index.json") if is_file else path
+    if is_file and not overwrite and directories.is_standard(path.name) and os.path.exists(index):
+        raise OutputExistsError(
+            f"{path} would hide the shards of {index}. Write to {path.parent} instead"
+        )
     if not os.path.lexists(path):
         return
     if is_file == path.is_dir():
@@ -124,6 +131,45 @@ def scratch_file(beside: Path) -> Iterator[Path]:
         path.unlink(missing_ok=True)
 
 
+def _staging_folders(path: Path) -> tuple[Path, Path]:
+    """Beside an output, and inside it."""
+    name = path.name
+    if len(os.fsencode(name)) > 200:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return path.parent / f".{name}{STAGING}", path / STAGING
+
+
+def _is_staged_for(folder: Path, fingerprint: str | None) -> bool:
+    record = folder / "run.json"
+    return (
+        fingerprint is not None
+        and os.path.isfile(record)
+        and record.read_bytes() == _record(fingerprint)
+    )
+
+
+def _record(fingerprint: str | None) -> bytes:
+    return encode_json({"version": RESUME_VERSION, "run": fingerprint})
+
+
+def was_published(path: Path, fingerprint: str | None) -> bool:
+    """Whether this same run put the output in place, and was stopped before it could tidy up."""
+    return os.path.exists(path) and any(
+        _is_staged_for(folder, fingerprint)
+        and (folder / "publishing").exists()
+        and not (folder / "swap.json").exists()
+        and not any(entry.is_file() for entry in (folder / "new").rglob("*"))
+        for folder in _staging_folders(path)
+    )
+
+
+def discard_leftovers(path: Path) -> None:
+    """Remove what a stopped run left beside or inside an output that is now whole."""
+    for folder in _staging_folders(path):
+        if os.path.exists(folder / "publishing"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 class Stage:
     """The staging folder of one output. As a context manager it holds the lock and cleans up."""
 
@@ -131,16 +177,14 @@ class Stage:
         self.path, self._is_file, self._overwrite = path, is_file, overwrite
         # An existing directory may be a mount point, or lie in a parent that we cannot write to.
         self._inside = not is_file and path.is_dir()
-        name = path.name
-        if len(os.fsencode(name)) > 200:
-            name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        self.folder = path / STAGING if self._inside else path.parent / f".{name}{STAGING}"
+        self.folder = _staging_folders(path)[self._inside]
         self._scratch, self.new, self._old = (self.folder / name for name in ("work", "new", "old"))
         # Named anew by each run, so that a worker left over from another cannot write into it.
         self.work = self._scratch / os.urandom(8).hex()
         self._journal = self.folder / "swap.json"
         self._lock = -1
-        self.resumable = False
+        self._resumable = False
+        self._inherited = True  # whether what is staged may be an earlier run's work
 
     def __enter__(self) -> Stage:
         self.lock()
@@ -157,12 +201,16 @@ class Stage:
     ) -> None:
         try:
             self.undo_swap()
-            # Finished shards outlast an interruption or a fault of the machine, but not bad input.
-            stopped = error is not None and not isinstance(error, ValueError | FileExistsError)
-            if stopped and self.resumable and any(self.new.rglob("*.safetensors")):
+            # Finished shards outlast an interruption or a fault of the machine. Bad input takes with
+            # it only the work of the run that met it.
+            bad_input = isinstance(error, ValueError | FileExistsError)
+            wanted = error is not None and (self._inherited or (self._resumable and not bad_input))
+            if wanted and (
+                any(self.new.rglob("*.safetensors")) or (self.folder / "publishing").exists()
+            ):
                 shutil.rmtree(self._scratch, ignore_errors=True)
             else:
-                self._clear()
+                self._clear(ignore_errors=True)  # a cancelled Dask task may still be writing
                 (self.folder / "lock").unlink(missing_ok=True)
         finally:
             self.unlock()
@@ -195,20 +243,22 @@ class Stage:
 
     def begin(self, fingerprint: str | None) -> None:
         """Keep the finished files of an earlier run with this fingerprint, and nothing else."""
-        record, path = {"version": RESUME_VERSION, "run": fingerprint}, self.folder / "run.json"
-        self.resumable = fingerprint is not None
-        if not (self.resumable and path.is_file() and path.read_bytes() == encode_json(record)):
+        self._resumable = fingerprint is not None
+        self._inherited = _is_staged_for(self.folder, fingerprint)
+        if not self._inherited:
             self._clear()
-            path.write_bytes(encode_json(record))
+            (self.folder / "run.json").write_bytes(_record(fingerprint))
+        (self.folder / "publishing").unlink(missing_ok=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.work.mkdir(parents=True)
         self.new.mkdir(exist_ok=True)
 
-    def _clear(self) -> None:
-        (self.folder / "run.json").unlink(missing_ok=True)
+    def _clear(self, ignore_errors: bool = False) -> None:
+        for name in ("run.json", "publishing"):
+            (self.folder / name).unlink(missing_ok=True)
         for folder in (self._scratch, self.new, self._old):
             with suppress(FileNotFoundError):
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors)
 
     def add(self, name: str, content: bytes | Path) -> None:
         """Stage a small file, from its bytes or as a copy."""
@@ -223,6 +273,7 @@ class Stage:
     def publish(self, names: Sequence[str]) -> None:
         """Move the finished files into place. `names` ends with those that make the output load."""
         check_vacant(self.path, self._is_file, self._overwrite)
+        (self.folder / "publishing").touch()
         if self._inside:
             self._swap(names)
         elif self._is_file:
@@ -251,10 +302,14 @@ class Stage:
     def _replaced(self, names: Sequence[str]) -> list[str]:
         """The old weights, then the other files that must make way for `names`."""
         weights, others = [], []
-        for folder in sorted({"", *(os.path.dirname(name) for name in names)}):
+        folders = {"", *map(os.path.dirname, names), *directories.declared_folders(self.path)}
+        # A model and an adapter are two checkpoints, though they may share a directory.
+        adapter = any(name.startswith("adapter_model") for name in names)
+        for folder in sorted(folders):
             incoming = [os.path.basename(name) for name in names if os.path.dirname(name) == folder]
-            # An old chat template or vocabulary would override part of a new tokenizer.
-            new_tokenizer = "tokenizer_config.json" in incoming
+            # Left in place, these would override the new tokenizer, or bring in old components.
+            stale = directories.TOKENIZER_OVERRIDES * ("tokenizer_config.json" in incoming)
+            stale += ("model_index.json", "modules.json") * (not adapter)
             present = os.listdir(self.path / folder) if (self.path / folder).is_dir() else []
             for name in sorted(present, key=lambda name: (".index" not in name, name)):
                 relative = os.path.join(folder, name)
@@ -263,12 +318,17 @@ class Stage:
                         raise ArgumentError(
                             f"{self.path / relative} is a directory in the output's way"
                         )
-                elif directories.is_standard(name):
+                elif directories.is_standard(name) and name.startswith("adapter") == adapter:
                     weights.append(relative)
-                elif name in incoming or (
-                    new_tokenizer and directories.matches(name, directories.TOKENIZER_OVERRIDES)
-                ):
+                elif name in incoming or name in stale:
                     others.append(relative)
+                elif (
+                    relative in ("config.json", "generation_config.json", "adapter_config.json")
+                    and not adapter
+                ):
+                    warn(
+                        f"{self.path / relative} is not part of the new checkpoint, but loaders will use it"
+                    )
         return weights + others
 
     def undo_swap(self) -> None:

@@ -33,7 +33,7 @@ def directory(
     """The shards and the index files. `stems` gives the folders that take "folder/name" tensors."""
     folders: dict[str, dict[int, Entry]] = {}
     for place, (name, shape, dtype) in tensors.items():
-        folder = next((folder for folder in stems if folder and name.startswith(f"{folder}/")), "")
+        folder = max((f for f in stems if name.startswith(f"{f}/")), key=len, default="")
         inner = name[len(folder) + 1 :] if folder else name
         folders.setdefault(folder, {})[place] = (inner, shape, dtype)
     shards, indexes = [], {}

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_fast.caches import Cache
-from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, file_errors, listing
+from ckpt_fast.errors import (
+    ArgumentError,
+    FormatError,
+    MissingFileError,
+    file_errors,
+    listing,
+    warn,
+)
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.catalog import Catalog, unite
 from ckpt_fast.formats.files import Io, PathLike, SourceFile, kind_of, read_json
@@ -33,6 +40,7 @@ class Origin:
     # other folders are named "folder/name".
     stems: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] | None = None  # of a model in memory, or in place of config.json
+    generation_config: bytes | None = None  # of a model in memory
     # Names that occur in two files with no index to choose between them; they must be equal.
     repeats: tuple[tuple[Catalog, Catalog], ...] = ()
 
@@ -44,11 +52,9 @@ def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origi
         return _open_list(source, key, io)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.nn.Module):
-        to_json = getattr(getattr(source, "config", None), "to_json_string", None)
-        config = json.loads(to_json()) if callable(to_json) else None
-        return _open_mapping(source.state_dict(), type(source).__name__, key, config)
+        return _open_module(source, key)
     if isinstance(source, Mapping):
-        return _open_mapping(source, "a state dict", key, None)
+        return _open_mapping(source, "a state dict", key)
     raise ArgumentError(
         f"a {type(source).__name__} is not a checkpoint. Give a path, a list of shard paths, "
         "a dict of tensors or a module"
@@ -56,12 +62,30 @@ def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origi
 
 
 def _open_mapping(
-    content: Mapping[str, Any], label: str, key: str | None, config: Mapping[str, Any] | None
+    content: Mapping[str, Any], label: str, key: str | None
 ) -> tuple[Catalog, Origin]:
     from ckpt_fast.formats.tensors import catalog_of_tensors, find_weights
 
-    catalog = catalog_of_tensors(find_weights(content, label, key), label)
-    return catalog, Origin(label, label, config=config)
+    weights, used_key = find_weights(content, label, key)
+    return replace(catalog_of_tensors(weights, label), key=used_key), Origin(label, label)
+
+
+def _open_module(module: Any, key: str | None) -> tuple[Catalog, Origin]:
+    def as_json(holder: Any) -> bytes | None:
+        to_json = getattr(holder, "to_json_string", None)
+        return to_json().encode() if callable(to_json) else None
+
+    catalog, origin = _open_mapping(module.state_dict(), type(module).__name__, key)
+    if own := as_json(module):  # a diffusers model, which is its own config
+        return catalog, replace(
+            origin, config=json.loads(own), stems={"": "diffusion_pytorch_model"}
+        )
+    config, generation = (
+        as_json(getattr(module, name, None)) for name in ("config", "generation_config")
+    )
+    return catalog, replace(
+        origin, config=json.loads(config) if config else None, generation_config=generation
+    )
 
 
 def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, Origin]:
@@ -133,7 +157,6 @@ def _read_weights(file: SourceFile, key: str | None) -> Catalog:
     if kind == "index":
         raise FormatError(f"{file} is a JSON file where a shard should be")
     if kind == "safetensors":
-        # `key` is passed over, so that one call can mix training checkpoints and plain ones.
         return (
             _headers.get(file, lambda: read_header(file))
             if file.is_settled()
@@ -196,6 +219,8 @@ def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, 
             stems[folder] = _stem(path)
     if not parts:
         raise MissingFileError(f"{directory} holds no safetensors or torch weights")
+    if passed_over := directories.passed_over(directory, [os.path.basename(f.path) for f in files]):
+        warn(f"did not read these files in {directory}:{listing(passed_over, 5)}")
     whole = unite(parts)
     if len(whole) < sum(map(len, parts)):
         holder = {name: part for part in parts for name in part.names}

@@ -9,42 +9,63 @@ from typing import TYPE_CHECKING, Any
 from ckpt_fast import dtypes
 from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Dtype, Shape
-from ckpt_fast.errors import ArgumentError, FormatError, listing, unknown
+from ckpt_fast.errors import ArgumentError, FormatError, counted, listing, unknown, warn
 from ckpt_fast.formats.catalog import Catalog, catalog_of, find_ties
 
 if TYPE_CHECKING:
     import torch
 
-_TRAINING_STATE = re.compile(r"optim|sched|rng|random|scaler|callbacks|loops|hyper_param|hparams")
+_TRAINING_STATE = re.compile(
+    r"(^|[._])(opt|optim|optimi[sz]ers?|sched|schedulers?|rng|random_states?|scaler|callbacks|loops"
+    r"|hyper_parameters|hparams)($|[._\d])",
+    re.IGNORECASE,
+)
+_WEIGHTS = re.compile(r"(^|[._])(models?|net|ema|state_dict|params?|weights?|bias)$", re.IGNORECASE)
 _MAX_DEPTH = 3
 
 
-def find_weights(content: Any, label: str, key: str | None) -> dict[str, torch.Tensor]:
-    """The state dict that `content` is, or the one that a training checkpoint holds."""
+def find_weights(
+    content: Any, label: str, key: str | None, quiet: bool = False
+) -> tuple[dict[str, torch.Tensor], str | None]:
+    """The state dict that `content` is, or that a training checkpoint holds; and `key`, if used."""
     if not isinstance(content, Mapping):
         raise FormatError(f"{label} does not hold a dict of tensors; save `model.state_dict()`")
-    nested = dict(_state_dicts(content, ""))
     own = _tensors_in(content)
-    if key is not None:
-        if key in nested:
-            return nested[key]
-        if not nested:
-            raise ArgumentError(f"{label} holds no nested dict of tensors, so no key {key!r}")
-        raise unknown(f"key of {label}", key, nested)
+    if len(own) == len(content):
+        return own, None
+    nested = dict(_state_dicts(content, ""))
+    if key is not None and nested:
+        if key not in nested:
+            raise unknown(f"key of {label}", key, nested)
+        return nested[key], key
     models = {path: found for path, found in nested.items() if not _TRAINING_STATE.search(path)}
-    # Loose tensors beside a state dict are usually a loss or a step count.
-    if sum(tensor.ndim > 0 for tensor in own.values()) > max(map(len, models.values()), default=0):
-        return own
-    if len(models) > 1:
+    # Loose tensors beside a state dict are usually a loss, a step count or a generator's state.
+    loose = [
+        name for name, tensor in own.items() if tensor.ndim and not _TRAINING_STATE.search(name)
+    ]
+    opaque = [
+        name
+        for name, value in content.items()
+        if isinstance(name, str) and _WEIGHTS.search(name) and name not in own
+        if not isinstance(value, str | int | float | Mapping | None)
+    ]
+    if len(loose) > max(map(len, models.values()), default=0):
+        weights, left_out = own, [*models, *opaque]
+    elif len(models) > 1:
         raise ArgumentError(
             f"{label} holds more than one set of weights:{listing(list(models))}\n"
             "Choose one with key= (--key)."
         )
-    if models:
-        return next(iter(models.values()))
-    if content and not own:
-        raise FormatError(f"{label} holds no torch tensors under string keys")
-    return own
+    elif models:
+        [weights], left_out = models.values(), [*loose, *opaque]
+    else:
+        found = f"; {opaque[0]!r} is a pickled object or a list, not a state dict" if opaque else ""
+        raise FormatError(f"{label} holds no dict of torch tensors under string keys{found}")
+    if left_out and not quiet:
+        warn(
+            f"read {counted(len(weights), 'tensor')} from {label}, and left out:{listing(left_out, 10)}"
+        )
+    return weights, None
 
 
 def _tensors_in(content: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
@@ -68,6 +89,10 @@ def _state_dicts(
 def describe(name: str, tensor: torch.Tensor, label: str) -> tuple[Shape, Dtype]:
     import torch
 
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ArgumentError(
+            f"{label}: the lazy tensor {name!r} has no shape until the model is first run"
+        )
     dtype = dtypes.from_torch(tensor.dtype)
     if dtype is None or tensor.layout is not torch.strided:
         kind = tensor.dtype if dtype is None else tensor.layout

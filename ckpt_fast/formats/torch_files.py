@@ -158,17 +158,35 @@ def load_outline(file: SourceFile) -> Any:
     import torch
 
     # The legacy format has no index, so torch reads its data even for the meta device.
-    with torch.serialization.skip_data() if kind_of(file) == "torch-legacy" else nullcontext():
-        return load_inertly(file, device="meta")
+    legacy = kind_of(file) == "torch-legacy"
+    try:
+        with torch.serialization.skip_data() if legacy else nullcontext():
+            return load_inertly(file, device="meta")
+    except FormatError:
+        return load_inertly(
+            file, mmap=stored_records(file) is not None
+        )  # quantized tensors cannot be meta
 
 
 def _unreadable(file: SourceFile, error: Exception) -> FormatError:
     # torch wraps the reason in advice to turn its safety off, which we do not pass on.
-    inner = error.__context__ if isinstance(error, pickle.UnpicklingError) else None
-    reason = printable(re.split(r"\. |\n", str(inner or error).strip())[0] or type(error).__name__)
-    if isinstance(error, pickle.UnpicklingError):
+    refusal = isinstance(error, pickle.UnpicklingError)
+    inner = (
+        error.__context__
+        if refusal and isinstance(error.__context__, pickle.UnpicklingError)
+        else error
+    )
+    reason = printable(re.split(r"\. |\n", str(inner).strip())[0] or type(error).__name__)
+    if "Unsupported operand" in reason:
+        return FormatError(
+            f"{file} uses a pickle protocol that torch's safe loader cannot read ({reason}). If you "
+            "trust it, load it yourself and save it again with torch.save's default protocol"
+        )
+    if "TorchScript" in reason or "torchscript" in reason:
+        return FormatError(f"{file} is a TorchScript program, not a state dict")
+    if refusal:
         return FormatError(f"{file} cannot be loaded without running pickled code: {reason}")
-    return FormatError(f"{file} is truncated, damaged or not a torch state dict: {reason}")
+    return FormatError(f"{file} is truncated, damaged or not a plain torch state dict: {reason}")
 
 
 def stored_records(file: SourceFile) -> set[tuple[int, int]] | None:
@@ -202,14 +220,31 @@ def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
     """The weights in a torch file. Those of a zip file stay on disk, like safetensors ones."""
     label = str(file)
     records = stored_records(file)
-    if records is None:
-        return catalog_of_tensors(find_weights(load_inertly(file), label, key), label)
-    tensors = find_weights(load_outline(file), label, key)
+    content = load_inertly(file) if records is None else load_outline(file)
+    tensors, used_key = find_weights(content, label, key)
+    return replace(
+        catalog_of_tensors(tensors, label)
+        if records is None
+        else _in_place(file, tensors, records, key),
+        key=used_key,
+    )
+
+
+def _in_place(
+    file: SourceFile,
+    tensors: dict[str, torch.Tensor],
+    records: set[tuple[int, int]],
+    key: str | None,
+) -> Catalog:
+    """From meta tensors. Those that do not lie in order in the file are mapped by torch instead."""
+    label = str(file)
     described = [describe(name, tensor, label) for name, tensor in tensors.items()]
     offsets = [_offset_in_file(tensor, records) for tensor in tensors.values()]
-    mapped = {}
+    mapped: dict[str, torch.Tensor] = {}
     if None in offsets:
-        mapped = find_weights(load_inertly(file, mmap=file.io != "pread"), label, key)
+        mapped = find_weights(load_inertly(file, mmap=file.io != "pread"), label, key, quiet=True)[
+            0
+        ]
         if all(offset is None for offset in offsets):
             return catalog_of_tensors(mapped, label)
     entries = [

@@ -49,7 +49,9 @@ def locate(wanted: Sequence[str], base: Sequence[str], labels: tuple[str, str]) 
     if homeless := [name for name in wanted if name not in found]:
         raise MismatchError(
             f"{labels[1]} has no place for {counted(len(homeless), 'tensor')} "
-            f"of {labels[0]}:{listing(homeless, 20)}"
+            f"of {labels[0]}:{listing(homeless, 20)}\n"
+            "If the adapter was trained on a model with another head or layout, load that model and "
+            "pass it as the base."
         )
     owners: dict[int, str] = {}
     for name, row in sorted(found.items()):

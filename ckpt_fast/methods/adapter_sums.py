@@ -57,14 +57,15 @@ def combine_adapters(
     weighted = [(adapter, weight) for adapter, _, weight in opened if weight] or [
         (opened[0][0], 0.0)
     ]
+    component = _component(weighted)
     tensors, ranks, energies = _replacements(weighted), {}, {}
     for name in dict.fromkeys(name for adapter, _ in weighted for name in adapter.modules):
         holders = [(adapter, weight) for adapter, weight in weighted if name in adapter.modules]
         b, a = _concatenated(name, holders)
         if limit is not None:
-            b, a, energies[name] = _truncated(b, a, limit)
-        ranks[name] = len(a)
-        tensors.update(_named(name, holders, b, a))
+            b, a, energies[name.removeprefix(component)] = _truncated(b, a, limit)
+        ranks[name.removeprefix(component)] = len(a)
+        tensors.update(_named(name, component, holders, b, a))
 
     catalog = catalog_of_tensors(tensors, "the adapter")
     model = Checkpoint.from_catalog(catalog, Origin("the adapter", "", stems={"": "adapter_model"}))
@@ -89,6 +90,22 @@ def combine_adapters(
         )
         warn(result.notes[-1])
     return result
+
+
+def _component(weighted: Weighted) -> str:
+    """The `unet.` or the like that starts a diffusers file's names, and that PEFT's do without."""
+    found = {
+        re.match(r"((unet|transformer|text_encoder(_\d)?)\.)?", name)[0]  # type: ignore[index]
+        for adapter, _ in weighted
+        for name, module in adapter.modules.items()
+        if not module.a.startswith(PEFT_PREFIX)
+    } - {""}
+    if len(found) > 1:
+        raise ArgumentError(
+            f"a PEFT adapter is for one model, but these cover {' and '.join(sorted(found))} Bake "
+            "them into their pipeline with lora instead"
+        )
+    return found.pop() if found else ""
 
 
 def _relative(lost: float, whole: float) -> float:
@@ -137,7 +154,7 @@ def _truncated(
 
 
 def _named(
-    name: str, holders: Weighted, b: torch.Tensor, a: torch.Tensor
+    name: str, component: str, holders: Weighted, b: torch.Tensor, a: torch.Tensor
 ) -> dict[str, torch.Tensor]:
     adapter = holders[0][0]
     module = adapter.modules[name]
@@ -145,10 +162,12 @@ def _named(
     dtype = (dtypes.F64 if old_a.dtype is dtypes.F64 else dtypes.F32).to_torch()
     pattern = "lora_embedding_{}" if module.embedding else "lora_{}.weight"
     return {
-        f"{PEFT_PREFIX}{name}.{pattern.format('A')}": a.reshape(len(a), *old_a.shape[1:]).to(dtype),
-        f"{PEFT_PREFIX}{name}.{pattern.format('B')}": b.reshape(*b.shape, *old_b.shape[2:]).to(
-            dtype
-        ),
+        f"{PEFT_PREFIX}{name.removeprefix(component)}.{pattern.format('A')}": a.reshape(
+            len(a), *old_a.shape[1:]
+        ).to(dtype),
+        f"{PEFT_PREFIX}{name.removeprefix(component)}.{pattern.format('B')}": b.reshape(
+            *b.shape, *old_b.shape[2:]
+        ).to(dtype),
     }
 
 

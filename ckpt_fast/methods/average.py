@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_fast.arguments import number, numbers, whole_number
+from ckpt_fast.arguments import is_list, number, numbers, whole_number
 from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.blending.results import Blend
 from ckpt_fast.engine.reading import first_difference
@@ -57,6 +58,9 @@ def average(
                 f"weights go oldest first, so list the checkpoints that way:{listing(run, 20)}"
             )
         run = _without_repeats(run, key, io)
+        strays = [path for path in run if not _is_numbered(path) and not _is_last(path)]
+        if 0 < len(strays) < len(run) - 1 and (last, ema, weights) != (None, None, None):
+            raise ArgumentError(f"cannot tell when in the run {strays[0]} was saved; leave it out")
     if last is not None:
         last = whole_number(last, "last", 1)
         if last > len(run):
@@ -82,7 +86,10 @@ def _shares(count: int, ema: float | None, weights: Sequence[float] | None) -> l
 
 
 def _expanded(sources: Any) -> list[Any]:
-    given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    given = [sources] if isinstance(sources, str | os.PathLike) else sources
+    if not is_list(given):
+        raise ArgumentError("give a list of checkpoints, a glob, or a run's directory")
+    given = list(given)
     if len(given) != 1 or not isinstance(given[0], str | os.PathLike):
         return given
     path = Path(given[0]).expanduser()
@@ -94,15 +101,18 @@ def _expanded(sources: Any) -> list[Any]:
         return given
     with file_errors(path):
         entries = sorted(path.iterdir())
-    folders = [
-        entry for entry in entries if entry.is_dir() and re.fullmatch(r"\D+[-_=]?\d+", entry.name)
+    steps = [
+        e for e in entries if e.is_dir() and _is_numbered(e) and not e.name.startswith((".", "tmp"))
     ]
-    files = [
-        entry
-        for entry in entries
-        if entry.is_file() and directories.is_whole_checkpoint(entry.name)
-    ]
-    return [folder for folder in folders if directories.weight_files(folder)] or files or given
+    files = [e for e in entries if e.is_file() and directories.is_whole_checkpoint(e.name)]
+    if found := [step for step in steps if directories.holds_model(step)] or files:
+        return found
+    raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
+
+
+def _is_numbered(path: Any) -> bool:
+    name = Path(path).parent.name if directories.is_standard(Path(path).name) else Path(path).name
+    return re.search("[0-9]", name) is not None and not _is_last(path)
 
 
 def _is_last(path: Any) -> bool:
@@ -116,25 +126,22 @@ def _natural(path: Any) -> tuple[bool, list[Any]]:
 
 
 def _without_repeats(run: list[Any], key: str | None, io: Io) -> list[Any]:
-    """Count a step once, though a link or a `last.ckpt` gives it a second name."""
+    """Count a step once, though a link, a `last.ckpt` or a `best.pt` gives it a second name."""
+    opened = functools.cache(lambda path: Checkpoint.among_others(path, key, io))
+    steps = [path for path in run if _is_numbered(path)]
     kept: dict[str, Any] = {}
-    for path in run:
+    # A step's own name goes first, since that is what gives its place in the run.
+    for path in steps + [path for path in run if not _is_numbered(path)]:
         twin = kept.get(real := os.path.realpath(path))
-        if twin is None and _is_last(path):
-            ours = Checkpoint(path, key, io=io)
+        if twin is None and not _is_numbered(path):
             twin = next(
-                (
-                    old
-                    for old in reversed(kept.values())
-                    if _same(ours, Checkpoint(old, key, io=io))
-                ),
-                None,
+                (step for step in reversed(steps) if _same(opened(path), opened(step))), None
             )
         if twin is None:
             kept[real] = path
         else:
             warn(f"{path} is the same step as {twin}, which is counted once")
-    return list(kept.values())
+    return sorted(kept.values(), key=_natural)
 
 
 def _same(a: Checkpoint, b: Checkpoint) -> bool:

@@ -16,7 +16,7 @@ def aligned(
     checkpoints = open_all(sources, io, key)
     # An input that is also `like` is not opened again, and goes by the same label.
     same = (opened for source, opened in zip(sources, checkpoints) if source is like)
-    model = None if like is None else next(same, None) or Checkpoint(like, key, io=io)
+    model = None if like is None else next(same, None) or Checkpoint.among_others(like, key, io)
     alignment = align(checkpoints, model, factors)
     for note in alignment.notes:
         warn(note)

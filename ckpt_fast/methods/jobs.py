@@ -17,7 +17,7 @@ from ckpt_fast.formats.yaml_files import entries, fields, read_yaml
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.linear import weighted_sum
-from ckpt_fast.methods.recipe import locate, recipe
+from ckpt_fast.methods.recipe import inline_recipe, locate, recipe
 
 JOBS_VERSION = 1
 MAX_OUTPUTS = 10_000
@@ -67,8 +67,8 @@ def read_jobs(path: PathLike, io: Io = "auto") -> list[Job]:
 def _kind(entry: Any) -> tuple[str, dict[str, Any]]:
     every = [*_KINDS, "output", *_SHARED, *(name for names in _KINDS.values() for name in names)]
     kinds = [kind for kind in _KINDS if kind in fields(entry, "a job", every)]
-    if len(kinds) != 1 or entry.get("output") is None:
-        raise ArgumentError(f"a job needs `output`, and one of: {', '.join(_KINDS)}")
+    if len(kinds) != 1 or not isinstance(entry.get("output"), str | int):
+        raise ArgumentError(f"a job needs an `output` path, and one of: {', '.join(_KINDS)}")
     return kinds[0], fields(
         entry, f"a {kinds[0]} job", [kinds[0], "output", *_SHARED, *_KINDS[kinds[0]]]
     )
@@ -79,10 +79,11 @@ def _results(
 ) -> Iterator[tuple[Blend, dict[str, float]]]:
     """Each result, with the fields that its output path may use."""
     if kind == "recipe":
-        source = (
-            given[kind] if isinstance(given[kind], dict) else _recipe_path(str(given[kind]), folder)
-        )
-        yield recipe(source, seed=given.get("seed", 0), io=io), {}
+        source, seed = given[kind], given.get("seed", 0)
+        if isinstance(source, dict):
+            yield inline_recipe(source, folder, seed, io), {}
+        else:
+            yield recipe(_recipe_path(str(source), folder), seed=seed, io=io), {}
         return
     sources = [locate(str(name), folder) for name in entries(given[kind], kind)]
     like = locate(str(given["like"]), folder) if "like" in given else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ from ckpt_fast.formats.catalog import catalog_of
 from ckpt_fast.formats.files import Io
 from ckpt_fast.methods.adapter_names import locate
 
+_CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)$")
+_RESIDUAL_STARTS = ("pissa", "olora", "corda", "loftq")
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 16, 4096
 
 
@@ -45,9 +48,10 @@ def open_adapters(
     sources: Any, weights: Any, what: str, io: Io
 ) -> list[tuple[Adapter, Checkpoint, float]]:
     """Each adapter with its weight, by default 1. A lone adapter or number need not be in a list."""
-    opened = open_all(
-        sources if is_list(sources) and not hasattr(sources, "state_dict") else [sources], io
-    )
+    listed = sources if is_list(sources) and not hasattr(sources, "state_dict") else [sources]
+    if any(hasattr(source, "peft_config") for source in listed):
+        raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
+    opened = open_all(listed, io)
     values = (
         [1.0] * len(opened)
         if weights is None
@@ -83,31 +87,13 @@ def lora(
     headed = model.with_head(omitted) if omitted else model
     changes = [_changes(adapter, strength, headed) for adapter, _, strength in opened]
 
-    # Unmerged, an adapter on one of two tied tensors leaves the other alone. So must the result.
-    head = embeddings.head_name(headed.catalog)
-    pair = {
-        headed.catalog.rows[name]
-        for name in (head, embeddings.embedding_name(headed.catalog))
-        if head and name
-    }
-    touched = [
-        adapter for (adapter, _, _), own in zip(opened, changes) if any(c.row in pair for c in own)
-    ]
-    untie = bool(touched) and embeddings.says_tied(checkpoint.config)
-    if untie and omitted and all(adapter.config.get("ensure_weight_tying") for adapter in touched):
-        untie, changes = False, [[c for c in own if c.row < len(model.catalog)] for own in changes]
-    notes = (
-        [f"the output's head is untied, because {touched[0].label} adapts it or the embedding"]
-        if untie
-        else []
-    )
+    untie, notes = _tying(headed, opened, changes)
+    if not untie:
+        changes = [[change for change in own if change.row < len(model.catalog)] for own in changes]
     notes += [
-        f"{adapter.label} was initialised with {start}, "
-        "so its base must be the residual model that this made"
+        f"{adapter.label} was initialised with {start}, so its base must be the residual model"
         for adapter, _, _ in opened
-        if str(start := adapter.config.get("init_lora_weights")).startswith(
-            ("pissa", "olora", "corda", "loftq")
-        )
+        if str(start := adapter.config.get("init_lora_weights")).startswith(_RESIDUAL_STARTS)
     ]
     for note in notes:
         warn(note)
@@ -126,6 +112,25 @@ def lora(
     return Blend(Model((plan,), template, recipe, review=review), notes)
 
 
+def _tying(
+    model: Input, opened: Sequence[tuple[Adapter, Checkpoint, float]], changes: list[list[Change]]
+) -> tuple[bool, list[str]]:
+    """Whether to untie: unmerged, an adapter on one of two tied tensors leaves the other alone."""
+    names = embeddings.head_name(model.catalog), embeddings.embedding_name(model.catalog)
+    pair = {model.catalog.rows[name] for name in names if name}
+    for (adapter, _, _), own in zip(opened, changes):
+        touched = pair.intersection(change.row for change in own)
+        alike = len(touched) == 2 and adapter.config.get("ensure_weight_tying")
+        if not touched or alike or not embeddings.says_tied(model.checkpoint.config):
+            continue
+        if names[0] is None:
+            return False, [f"{adapter.label} adapts the embedding, and so also any head tied to it"]
+        return True, [
+            f"the output's head is untied, because {adapter.label} adapts it or the embedding"
+        ]
+    return False, []
+
+
 def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
     base, modules = model.catalog, adapter.modules
     wanted = [f"{name}.weight" for name in modules] + [
@@ -136,11 +141,21 @@ def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
         base.names,
         (adapter.label, model.label),
     )
+    # GPT-2's Conv1D layers hold their weights transposed, which shows where they are not square.
+    conv1d = any(
+        name.endswith("mlp.c_fc.weight") and shape[:1] < shape[1:]
+        for name, shape in zip(base.names, base.shapes)
+    )
     changes = []
     for name, module in modules.items():
         row, weight = rows[f"{name}.weight"], strength * scale_of(adapter, name)
         changes.append(
-            Change(row, _product(adapter, name, Stored.of(base, base.names[row])), weight, False)
+            Change(
+                row,
+                _product(adapter, name, Stored.of(base, base.names[row]), conv1d),
+                weight,
+                False,
+            )
         )
         if module.bias:
             changes.append(
@@ -160,13 +175,13 @@ def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
     return changes
 
 
-def _product(adapter: Adapter, name: str, target: Stored) -> Stored:
+def _product(adapter: Adapter, name: str, target: Stored, conv1d: bool) -> Stored:
     module = adapter.modules[name]
     a, b = Stored.of(adapter.catalog, module.a), Stored.of(adapter.catalog, module.b)
     shape = (b.shape[0], math.prod(a.shape[1:]))
-    # fan_in_fan_out is one flag for all modules, so it decides only where the shape cannot.
-    flagged = bool(adapter.config.get("fan_in_fan_out")) and target.shape == shape[::-1]
-    transposed = module.embedding or flagged
+    # PEFT saves one fan_in_fan_out for all modules: that of the last one that it wrapped.
+    flagged = adapter.config.get("fan_in_fan_out") or (conv1d and _CONV1D.search(name))
+    transposed = module.embedding or (bool(flagged) and target.shape == shape[::-1])
     shape = shape[::-1] if transposed else shape
     fits = len(target.shape) >= 2 and (target.shape[0], math.prod(target.shape[1:])) == shape
     dtype = dtypes.F64 if dtypes.F64 in (a.dtype, b.dtype, target.dtype) else dtypes.F32

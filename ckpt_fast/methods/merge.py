@@ -159,11 +159,17 @@ def make_plan(
     per_model: Sequence[Mapping[str, Schedule]],
     overall: Sequence[Mapping[str, Schedule]],
     seed: int,
+    sources: Sequence[Tensors] | None = None,
 ) -> Plan:
-    """A model's own settings come first, then each level of `overall` in turn, then the default."""
+    """A model's own settings come first, then each level of `overall` in turn, then the default.
+
+    `sources` has the tensors as each model names them, if the output renames them.
+    """
     method = METHODS[name]
 
-    def values(key: str, default: float | None, own: Mapping[str, Schedule]) -> Floats:
+    def values(
+        key: str, default: float | None, own: Mapping[str, Schedule], names: Tensors
+    ) -> Floats:
         rules = tuple(rule for level in (own, *overall) for rule in level.get(key, ()))
         if not rules and default is REQUIRED:
             raise ArgumentError(
@@ -171,25 +177,33 @@ def make_plan(
                 + " for each model" * (key in method.per_model)
             )
         last = () if default is REQUIRED else (Rule("*", (float(default),)),)
-        return np.broadcast_to(tensors.resolve(rules + last, key), len(layout))
+        return np.broadcast_to(names.resolve(rules + last, key), len(layout))
 
-    parameters = {key: values(key, default, {}) for key, default in method.overall.items()}
+    parameters = {key: values(key, default, {}, tensors) for key, default in method.overall.items()}
     for key, default in method.per_model.items():
-        parameters[key] = np.column_stack([values(key, default, own) for own in per_model])
-    if "weight" in parameters:
-        divides = parameters.get(
-            "normalize", parameters.get("normalize_weights", np.ones(len(layout)))
+        models = zip(per_model, sources or [tensors] * len(per_model))
+        parameters[key] = np.column_stack(
+            [values(key, default, own, names) for own, names in models]
         )
-        for row in np.flatnonzero(
-            (np.abs(parameters["weight"].sum(axis=1)) < 1e-8) & (divides != 0)
-        )[:1]:
-            raise ArgumentError(
-                f"the weights for {layout.names[row]!r} sum to zero, so they cannot be normalized"
-            )
+    if "weight" in parameters:
+        _check_divisors(method, parameters, layout.names)
     if method.draws:
         owners = [layout.ties.get(tensor, tensor) for tensor in layout.names]
         parameters["_key"] = sparse.random_keys(seed, owners, len(per_model))
     return method.plan(layout, parameters)
+
+
+def _check_divisors(method: Method, parameters: Parameters, names: Sequence[str]) -> None:
+    weights = parameters["weight"]
+    divides = (
+        parameters.get("normalize", parameters.get("normalize_weights", np.ones(len(names)))) != 0
+    )
+    if method.base == "required":
+        divides &= weights.any(axis=1)  # with no delta at all, the result is the base
+    for row in np.flatnonzero(divides & (np.abs(weights.sum(axis=1)) < 1e-8))[:1].tolist():
+        raise ArgumentError(
+            f"the weights for {names[row]!r} sum to zero, so they cannot be normalized"
+        )
 
 
 def merge(

@@ -41,9 +41,14 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 def recipe(source: PathLike | Mapping[str, Any], *, seed: int = 0, io: Io = "auto") -> Blend:
     """The merge that a mergekit YAML file, or a dict of the same shape, describes."""
     if isinstance(source, Mapping):
-        return _Merge(source, None, seed, io).blend()
+        return inline_recipe(source, None, seed, io)
     path = Path(source).expanduser()
     return _Merge(read_yaml(path), path.parent, seed, io).blend()
+
+
+def inline_recipe(content: Mapping[str, Any], folder: Path | None, seed: int, io: Io) -> Blend:
+    """`folder` is where its models may lie, besides the working directory."""
+    return _Merge(content, folder, seed, io).blend()
 
 
 def locate(name: str, folder: Path | None) -> str:
@@ -102,21 +107,21 @@ class _Merge:
             notes,
         )
 
-    def _plan(self, part: Slice, alignment: Alignment, positions: Floats | None = None) -> Plan:
+    def _plan(
+        self,
+        part: Slice,
+        alignment: Alignment,
+        positions: Floats | None = None,
+        sources: Sequence[Tensors] = (),
+    ) -> Plan:
         layout, recipe = alignment.layout, self._recipe
+        tensors = Tensors(layout.names, positions)
         self._notes += alignment.notes
-        self._tensors.append(Tensors(layout.names, positions))
+        self._tensors += [tensors, *sources]
         if layout.width == 1 and recipe.method not in ("passthrough", "linear"):
             return Plan(layout, np.ones((1, 1)))
-        own = [member.settings for member in part.models]
-        return make_plan(
-            recipe.method,
-            layout,
-            self._tensors[-1],
-            own,
-            [part.settings, recipe.settings],
-            self._seed,
-        )
+        own, overall = [member.settings for member in part.models], [part.settings, recipe.settings]
+        return make_plan(recipe.method, layout, tensors, own, overall, self._seed, sources)
 
     def _aligned(self, part: Slice, views: Sequence[Checkpoint]) -> Alignment:
         """The tokenizer's model, if it is among them, supplies the rows of its extra tokens."""
@@ -162,30 +167,43 @@ class _Merge:
         plans = [self._plan(first, before, np.zeros(len(before.layout)))]
         origins: list[tuple[Any, int]] = []
         scaled = False
-        for part in recipe.slices:
-            ranges = [member.layers or range(0) for member in part.members]
-            start = len(origins)
-            alignment = align(
-                [stacks[m.model].layers(r, start, model) for m, r in zip(part.members, ranges)]
-            )
-            numbers = np.array(
-                [
-                    layer.number - start
-                    for layer in filter(None, map(layer_of, alignment.layout.names))
-                ]
-            )
-            positions = (
-                numbers / (len(ranges[0]) - 1) if len(ranges[0]) > 1 else np.ones(len(numbers))
-            )
-            plans.append(self._plan(part, alignment, positions))
-            origins += [(self._open(part.members[0].model).config, number) for number in ranges[0]]
-            scaled |= alignment.template.dequantized
+        for part in filter(lambda part: part.members[0].layers, recipe.slices):
+            plan, dequantized = self._layers(part, stacks, len(origins))
+            plans.append(plan)
+            lead = part.members[0]
+            origins += [(self._open(lead.model).config, number) for number in lead.layers or ()]
+            scaled |= dequantized
         plans.append(self._plan(last, after, np.zeros(len(after.layout))))
         has_head = any(map(embeddings.is_head, after.layout.names))
         edit = functools.partial(slices.relayered, old_count=model.count, layers=origins)
         template = Template(model.checkpoint, untie and has_head, scaled, edit)
+        if template.untie and embeddings.says_tied(model.checkpoint.config):
+            self._notes.append(
+                "the output's head is untied, since the last slice makes it, and the first the embedding"
+            )
         _check_vocabularies(before, after)
         return plans, self._resized(template, before)
+
+    def _layers(
+        self, part: Slice, stacks: Mapping[str, slices.Stack], first: int
+    ) -> tuple[Plan, bool]:
+        """A slice's plan, with layers numbered from `first`; and whether it reads fp8 through scales."""
+        model, ranges = (
+            stacks[self._recipe.template],
+            [member.layers or range(0) for member in part.members],
+        )
+        alignment = align(
+            [stacks[m.model].layers(own, first, model) for m, own in zip(part.members, ranges)]
+        )
+        layers = list(filter(None, map(layer_of, alignment.layout.names)))
+        places = np.array([layer.number - first for layer in layers])
+        positions = places / (len(ranges[0]) - 1) if len(ranges[0]) > 1 else np.ones(len(places))
+        # A model's filters see its own layer numbers, not the output's.
+        sources = [
+            Tensors([f"{x.stack}{own[x.number - first]}{x.rest}" for x in layers], positions)
+            for own in ranges[len(ranges) - len(part.models) :]
+        ]
+        return self._plan(part, alignment, positions, sources), alignment.template.dequantized
 
     def _resized(self, template: Template, alignment: Alignment) -> Template:
         old, new = (
@@ -234,8 +252,7 @@ class _Merge:
                     f"the tokenizer of {source.label} has more tokens than the merged models have rows"
                 )
             files = {**dict.fromkeys(_tokenizer_of(template)), **own}
-        if recipe.chat_template is not None:
-            text = self._chat_template(recipe.chat_template)
+        if recipe.chat_template and (text := self._chat_template(recipe.chat_template)):
             files["chat_template.json"] = None
             files["chat_template.jinja"] = text.encode() if isinstance(text, str) else None
             if config := _tokenizer_of(source).get("tokenizer_config.json"):
@@ -258,6 +275,8 @@ class _Merge:
         found = Counter(
             json.dumps(text) for name in names if (text := chat_template(self._open(name)))
         )
+        if not found and choice == "auto":
+            return None
         if not found:
             raise ArgumentError(
                 f"chat_template is {choice!r}, but there is none in {', '.join(names)}"

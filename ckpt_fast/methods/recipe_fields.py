@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from ckpt_fast.arguments import is_list, whole_number
 from ckpt_fast.dtypes import Dtype, float_dtype
-from ckpt_fast.errors import ArgumentError
+from ckpt_fast.errors import ArgumentError, warn
 from ckpt_fast.formats.yaml_files import entries, fields
 from ckpt_fast.methods.merge import METHODS, check_count, method_named, read_settings
 from ckpt_fast.methods.schedules import Rule, Schedule
 
 _FIELDS = (
     *("merge_method", "models", "slices", "base_model", "parameters", "dtype", "out_dtype"),
-    *("tokenizer_source", "tokenizer", "chat_template", "name"),
+    *("tokenizer_source", "tokenizer", "chat_template", "name", "random_seed"),
 )
+
+_PARAMETERS = {key for method in METHODS.values() for key in (*method.per_model, *method.overall)}
 
 Settings = Mapping[str, Schedule]
 
@@ -56,6 +58,8 @@ class Recipe:
 
 def parse_recipe(content: Any) -> Recipe:
     given = fields(content, "the recipe", _FIELDS, refused=["modules"])
+    if "random_seed" in given:
+        warn("random_seed has no effect in a recipe; pass seed= (--seed)")
     if "merge_method" not in given:
         raise ArgumentError("the recipe has no merge_method")
     name = given["merge_method"]
@@ -84,6 +88,8 @@ def parse_recipe(content: Any) -> Recipe:
         slices = [_slice(name, members, base, {})]
     else:
         slices = [_parse_slice(name, entry, base) for entry in entries(given["slices"], "slices")]
+        if not any(part.members[0].layers for part in slices):
+            raise ArgumentError("every layer_range is empty; a range does not include its end")
     template = base or slices[0].members[0].model
     chat_template = given.get("chat_template")
     if chat_template is not None and not isinstance(chat_template, str):
@@ -118,33 +124,35 @@ def _reference(value: Any) -> str:
     return str(value).strip()
 
 
-def _settings(name: str, given: Mapping[str, Any]) -> Settings:
+def _settings(name: str, given: Mapping[str, Any], of_model: bool = False) -> Settings:
+    """Recipes are often adapted from others, and keep parameters that their method does not use."""
     parameters = given.get("parameters", {})
     if not isinstance(parameters, Mapping):
         raise ArgumentError(
             f"parameters must be a mapping from names to values, not {parameters!r:.60}"
         )
-    return read_settings(name, parameters)
+    usable = {*METHODS[name].per_model, *(() if of_model else METHODS[name].overall)}
+    idle = [key for key in parameters if key in _PARAMETERS and key not in usable]
+    for key in idle:
+        where = "on one model" if key in METHODS[name].overall else f"in {name}"
+        warn(f"the parameter {key!r} has no effect {where}")
+    return read_settings(name, {key: value for key, value in parameters.items() if key not in idle})
 
 
 def _member(name: str, entry: Any, sliced: bool) -> Member:
-    known = ["model", "parameters", "layer_range"] if sliced else ["model", "parameters"]
+    known = ["model", "parameters", "layer_range"]
     given = fields({"model": entry} if isinstance(entry, str) else entry, "a model's entry", known)
-    model, settings = _reference(given.get("model")), _settings(name, given)
-    if misplaced := [key for key in settings if key not in METHODS[name].per_model]:
-        raise ArgumentError(
-            f"{misplaced[0]!r} is for the whole merge, not for {model}; move it to the outer `parameters`"
-        )
+    model, settings = _reference(given.get("model")), _settings(name, given, of_model=True)
     if not sliced:
+        if "layer_range" in given:
+            warn("layer_range has no effect under `models`; use `slices`")
         return Member(model, None, settings)
     bounds = given.get("layer_range")
     if not isinstance(bounds, list) or len(bounds) != 2:
         raise ArgumentError(f"the slice of {model} needs a layer_range such as [0, 16]")
     layers = range(*(whole_number(bound, "each end of layer_range", 0, 10**6) for bound in bounds))
-    if not layers:
-        raise ArgumentError(
-            f"the layer_range {bounds} of {model} is empty; its end is not included"
-        )
+    if layers.stop < layers.start:
+        raise ArgumentError(f"the layer_range {bounds} of {model} runs backwards")
     return Member(model, layers, settings)
 
 

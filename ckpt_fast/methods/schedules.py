@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,11 +33,25 @@ def layer_of(name: str) -> Layer | None:
 def depths(names: Sequence[str]) -> Floats:
     """Each tensor's place in its stack of layers, from 0 to 1. It is 0 outside the layers."""
     layers = [layer_of(name) for name in names]
-    last: dict[str, int] = {}
+    stacks: dict[str, set[int]] = {}
     for layer in filter(None, layers):
-        last[layer.stack] = max(last.get(layer.stack, 0), layer.number)
+        stacks.setdefault(layer.stack, set()).add(layer.number)
+    [(main, _)] = Counter(layer.stack for layer in layers if layer).most_common(1) or [("", 0)]
+    # A small Sequential, such as a classifier's, has one numbered module or gaps between them.
+    last = {
+        stack: max(numbers)
+        for stack, numbers in stacks.items()
+        if stack == main or 0 < max(numbers) < len(numbers)
+    }
     return np.array(
-        [0.0 if not x else x.number / last[x.stack] if last[x.stack] else 1.0 for x in layers]
+        [
+            0.0
+            if not x or x.stack not in last
+            else x.number / last[x.stack]
+            if last[x.stack]
+            else 1.0
+            for x in layers
+        ]
     )
 
 
@@ -75,7 +90,8 @@ def _gradient(value: Any, what: str) -> tuple[float, ...]:
 
 def normalized(weights: Floats, wanted: Floats) -> Floats:
     """[T, N] weights, scaled to sum to one in the rows where that is wanted."""
-    return weights / np.where(wanted, weights.sum(axis=1), 1)[:, None]
+    totals = weights.sum(axis=1)
+    return weights / np.where((wanted != 0) & (totals != 0), totals, 1)[:, None]
 
 
 def as_json(rules: Schedule) -> Any:
