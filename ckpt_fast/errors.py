@@ -99,7 +99,7 @@ def listing(items: Sequence[str], limit: int = 200) -> str:
 def unknown(kind: str, name: object, known: Iterable[str]) -> ArgumentError:
     """The error for a name that is not one of `known`, with the likeliest one suggested."""
     choices = list(known)
-    close = difflib.get_close_matches(str(name), choices, n=1)
+    close = difflib.get_close_matches(str(name).lower(), choices, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(choices)}."
     return ArgumentError(f"unknown {kind} {name!r}. {hint}")
 
