@@ -42,6 +42,7 @@ ifdef CI
 endif
 
 bench: $(VENV)/.dev $(BUILT) peers
+	$(BIN)/python -m compileall -q ckpt_fast  # as pip does for an installed copy
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --benchmark-quiet --write-docs
 
 # In the active Python, with no network. docs/gpu.md lists what it needs.

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.blending import embeddings
 from ckpt_fast.blending.execution import Task
-from ckpt_fast.blending.plan import Plan
+from ckpt_fast.blending.plan import Layout, Plan
 from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Dtype, Ints
 from ckpt_fast.engine import tables
@@ -37,43 +37,70 @@ class Model:
     review: Callable[[Dtype | None], None] | None = None
 
 
+class Arrangement(NamedTuple):
+    """How tensors lie in files. The outputs of a sweep or grid share one."""
+
+    codes: Ints  # the dtype of each tensor
+    shards: list[Shard]  # none for a torch file
+    indexes: dict[str, bytes]
+
+
+class Request(NamedTuple):
+    model: Model
+    path: PathLike
+    dtype: Dtype | None
+    max_shard_bytes: int
+
+
 @dataclass(frozen=True)
 class Output:
     model: Model
     path: Path
     is_file: bool
     dtype: Dtype | None
-    codes: Ints  # the dtype of each tensor
-    shards: list[Shard]  # none for a torch file
+    arrangement: Arrangement
+    metadata: dict[str, str]
     side_files: dict[str, bytes | Path]
-    indexes: dict[str, bytes]
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.arrangement.shards
 
     @property
     def is_torch(self) -> bool:
         return not self.shards
 
+    def small_files(self) -> dict[str, bytes | Path]:
+        return {**self.side_files, **self.arrangement.indexes}
+
     def file_names(self) -> list[str]:
         """In the order of publishing: a directory does not load until the last is in place."""
-        weights = [self.path.name] if self.is_torch else [shard.name for shard in self.shards]
-        return [*self.side_files, *weights, *self.indexes]
+        weights = [self.path.name] if self.is_file else [shard.name for shard in self.shards]
+        return [*self.side_files, *weights, *self.arrangement.indexes]
+
+    def name_of(self, shard: Shard) -> str:
+        return self.path.name if self.is_file else shard.name
+
+    def size_of(self, shard: Shard) -> int:
+        return sum(map(len, shard.header(self.metadata))) + shard.data_size
 
     def file_sizes(self) -> dict[str, int]:
-        small = {**self.side_files, **self.indexes}
-        sizes = {n: len(c) if isinstance(c, bytes) else c.stat().st_size for n, c in small.items()}
-        sizes.update((shard.name, shard.size) for shard in self.shards)
+        small = self.small_files().items()
+        sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in small}
+        sizes.update((self.name_of(shard), self.size_of(shard)) for shard in self.shards)
         if self.is_torch:
             counts = [np.prod(shape) for plan in self.model.plans for shape in plan.layout.shapes]
-            sizes[self.path.name] = int(np.dot(counts, dtypes.BITS[self.codes])) // 8
+            sizes[self.path.name] = int(np.dot(counts, dtypes.BITS[self.arrangement.codes])) // 8
         return {name: sizes[name] for name in self.file_names()}
 
     def tasks(self, shard: Shard) -> list[Task]:
         """What fills a shard, which is store 0 of the tasks' outputs."""
-        places, offsets = np.array([shard.tensors, shard.offsets], dtype=np.int64)
+        places, offsets = shard.tensors, shard.offsets + (self.size_of(shard) - shard.data_size)
         tasks, first = [], 0
         for plan in self.model.plans:
             own = (places >= first) & (places < first + len(plan.layout))
             if own.any():
-                outputs = tables.operands(0, offsets[own], self.codes[places[own]])
+                outputs = tables.operands(0, offsets[own], self.arrangement.codes[places[own]])
                 tasks.append(Task(plan, places[own] - first, outputs))
             first += len(plan.layout)
         return tasks
@@ -86,6 +113,11 @@ def output_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def _digits(value: float) -> str:
+    """Six significant digits, except where that would blur a training step's number."""
+    return "g" if abs(value) < 1e4 else ".12g"
+
+
 def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[str]:
     """A path for each entry: {i} is its number, and {t} or {t:.2f} its field `t`."""
 
@@ -93,7 +125,10 @@ def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[
         if place[1] not in values:
             raise unknown("field in the output path", place[1], values)
         try:
-            return format(values[place[1]], place[2] or ("d" if place[1] == "i" else ".12g"))
+            return format(
+                values[place[1]],
+                place[2] or ("d" if place[1] == "i" else _digits(values[place[1]])),
+            )
         except ValueError as error:
             raise ArgumentError(f"cannot use {place[0]} in the output path: {error}") from None
 
@@ -109,51 +144,62 @@ def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[
     return paths
 
 
-def lay_out(model: Model, location: PathLike, dtype: Dtype | None, max_shard_bytes: int) -> Output:
+def lay_out(requests: Iterable[Request]) -> list[Output]:
     """A path with a weights suffix is one file; any other is a model directory."""
-    path = output_path(location)
-    codes = np.concatenate([plan.layout.output_dtypes(dtype) for plan in model.plans])
-    described = (
-        pair for plan in model.plans for pair in zip(plan.layout.names, plan.layout.shapes)
-    )
-    tensors = {
-        place: (name, shape, dtypes.ALL[code])
-        for place, ((name, shape), code) in enumerate(zip(described, codes.tolist()))
-    }
-    suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
-    if suffix in directories.TORCH_SUFFIXES:
-        return Output(model, path, True, dtype, codes, [], {}, {})
-    if suffix in (".gguf", ".onnx", ".h5", ".npz", ".safetensor"):
-        raise ArgumentError(
-            f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
-        )
-    metadata = model.template.metadata(model.recipe)
-    if suffix in directories.SAFETENSORS_SUFFIXES:
-        return Output(
-            model,
-            path,
-            True,
-            dtype,
-            codes,
-            [shards.single_file(path.name, tensors, metadata)],
-            {},
-            {},
-        )
-    template = replace(model.template, untie=True) if _unties(model) else model.template
-    with file_errors(template.model.label):
-        side_files = template.side_files(dtype or _changed_dtype(model, codes))
-    if template.ties_head:
+    arrange, outputs = functools.cache(_arrange), []
+    for model, location, dtype, limit in requests:
+        path, layouts = output_path(location), tuple(plan.layout for plan in model.plans)
+        suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
+        if suffix in (".gguf", ".onnx", ".h5", ".npz", ".safetensor"):
+            raise ArgumentError(
+                f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
+            )
+        metadata = model.template.metadata(model.recipe)
+        if suffix in directories.TORCH_SUFFIXES + directories.SAFETENSORS_SUFFIXES:
+            form = "torch" if suffix in directories.TORCH_SUFFIXES else "file"
+            outputs.append(
+                Output(model, path, True, dtype, arrange(layouts, dtype, form), metadata, {})
+            )
+            continue
+        template = replace(model.template, untie=True) if _unties(model) else model.template
         # transformers writes a tied head once, and ties it again on loading.
-        ties = [pair for plan in model.plans for pair in plan.ties().items()]
-        heads = {
+        ties = (
+            [pair for plan in model.plans for pair in plan.ties().items()]
+            if template.ties_head
+            else []
+        )
+        heads = frozenset(
             name
             for name, first in ties
             if embeddings.is_head(name) and embeddings.is_embedding(first)
-        }
-        tensors = {place: entry for place, entry in tensors.items() if entry[0] not in heads}
-    stems = template.model.origin.stems
-    files, indexes = shards.directory(tensors, stems, max_shard_bytes, metadata)
-    return Output(model, path, False, dtype, codes, files, side_files, indexes)
+        )
+        arrangement = arrange(
+            layouts, dtype, "directory", heads, tuple(template.model.origin.stems.items()), limit
+        )
+        with file_errors(template.model.label):
+            side_files = template.side_files(dtype or _changed_dtype(model, arrangement.codes))
+        outputs.append(Output(model, path, False, dtype, arrangement, metadata, side_files))
+    return outputs
+
+
+def _arrange(
+    layouts: tuple[Layout, ...],
+    dtype: Dtype | None,
+    form: str,
+    left_out: frozenset[str] = frozenset(),
+    stems: tuple[tuple[str, str], ...] = (),
+    limit: int = 0,
+) -> Arrangement:
+    codes = np.concatenate([layout.output_dtypes(dtype) for layout in layouts])
+    described = (pair for layout in layouts for pair in zip(layout.names, layout.shapes))
+    tensors = {
+        place: (name, shape, dtypes.ALL[code])
+        for place, ((name, shape), code) in enumerate(zip(described, codes.tolist()))
+        if name not in left_out
+    }
+    if form == "directory":
+        return Arrangement(codes, *shards.directory(tensors, dict(stems), limit))
+    return Arrangement(codes, [] if form == "torch" else [shards.single_file("", tensors)], {})
 
 
 def _unties(model: Model) -> bool:

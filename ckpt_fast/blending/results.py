@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.blending import loading, saving, targets
 from ckpt_fast.blending.alignment import Alignment
-from ckpt_fast.blending.outputs import Model, Output, lay_out
+from ckpt_fast.blending.outputs import Model, Output, Request, lay_out
 from ckpt_fast.blending.plan import Plan
 from ckpt_fast.blending.saving import ByteProgress
 from ckpt_fast.dtypes import Dtype, DtypeLike, Floats, float_dtype
@@ -74,6 +74,11 @@ class Blend:
         The output appears whole or not at all. The options are those of `Batch.save`.
         """
         Batch([self]).save([path], dtype, max_shard_size, overwrite, **options)
+
+    def request(
+        self, path: PathLike, dtype: DtypeLike | None, max_shard_size: int | str
+    ) -> Request:
+        return Request(self.model, path, self.output_dtype(dtype), parse_size(max_shard_size))
 
     def output_dtype(self, dtype: DtypeLike | None) -> Dtype | None:
         chosen = self.model.dtype if dtype is None else float_dtype(dtype)
@@ -141,7 +146,6 @@ class Batch(Sequence[Blend]):
     ) -> list[Output]:
         if isinstance(paths, str | os.PathLike) or len(paths) != len(self):
             raise ArgumentError(f"give a list of {len(self)} paths, one for each blend")
-        limit = parse_size(max_shard_size)
-        return [
-            lay_out(b.model, path, b.output_dtype(dtype), limit) for b, path in zip(self, paths)
-        ]
+        return lay_out(
+            blend.request(path, dtype, max_shard_size) for blend, path in zip(self, paths)
+        )

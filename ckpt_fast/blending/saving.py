@@ -111,9 +111,11 @@ def _write(
         for (output, fingerprint), stage in zip(runs, stages):
             stage.begin(fingerprint)
             jobs += [
-                ShardJob(output.tasks(shard), shard.header, shard.size, stage.work, path)
+                ShardJob(output.tasks(shard), shard.header(output.metadata), size, stage.work, path)
                 for shard in output.shards
-                if not _is_whole(path := stage.new / shard.name, shard.size)
+                if not _is_whole(
+                    path := stage.new / output.name_of(shard), size := output.size_of(shard)
+                )
             ]
         publish.check_space(
             (stage.folder, size)
@@ -146,7 +148,7 @@ def _is_whole(path: Path, size: int) -> bool:
 
 
 def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) -> None:
-    for name, content in {**output.side_files, **output.indexes}.items():
+    for name, content in output.small_files().items():
         stage.add(name, content)
     if output.is_torch:
         [tensors] = state_dicts([(output.model.plans, output.dtype)], settings)
@@ -164,5 +166,5 @@ def _fingerprint(output: Output, settings: Settings) -> str | None:
     digest = hashlib.sha256()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.fast = True  # by value alone, whichever objects happen to be shared
-    pickler.dump((VERSION, settings.check_finite, output.shards, plans))
+    pickler.dump((VERSION, settings.check_finite, output.metadata, output.shards, plans))
     return digest.hexdigest()

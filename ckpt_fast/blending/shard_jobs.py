@@ -20,7 +20,7 @@ from ckpt_fast.formats import publish
 @dataclass(frozen=True)
 class ShardJob:
     tasks: list[Task]  # their outputs are offsets in the shard
-    header: bytes
+    header: tuple[bytes, ...]
     size: int
     work_folder: Path
     path: Path  # it appears here once it is whole and on the disk
@@ -35,9 +35,8 @@ def write_shards(
     tasks, owners = [], []
     for number, job in enumerate(jobs):
         for task in job.tasks:
-            outputs = task.outputs.copy()
-            outputs["store"] = number
-            tasks.append(task._replace(outputs=outputs))
+            task.outputs["store"] = number
+            tasks.append(task)
             owners.append(number)
     groups = turns(tasks) if tasks else []
     first, last = np.full(len(jobs), np.iinfo(np.int64).max), np.zeros(len(jobs), np.int64)
@@ -70,7 +69,7 @@ def _written(task: Task) -> int:
     return int(task.plan.layout.lengths[task.rows] @ tables.ITEM_SIZE[task.outputs["dtype"]])
 
 
-def _create(file: OutputFile, header: bytes) -> None:
+def _create(file: OutputFile, header: tuple[bytes, ...]) -> None:
     with file_errors(file.path), open(file.path, "xb") as stream:
-        stream.write(header)
+        stream.writelines(header)
         stream.truncate(file.size)

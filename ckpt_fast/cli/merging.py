@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ckpt_fast.blending.results import Batch
+from ckpt_fast.blending.outputs import lay_out
 from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
 from ckpt_fast.methods import adapter_sums
 from ckpt_fast.methods.jobs import read_jobs
@@ -75,11 +75,8 @@ def batch(
     """Run many jobs together, reading each input once. After a kill, run it again to resume."""
     found = read_jobs(jobs, io)
     writer.prepare([job.output for job in found])
-    outputs = [
-        output
+    requests = [
+        blend.request(path, dtype or writer.dtype, shard_size or writer.max_shard_size)
         for blend, path, dtype, shard_size in found
-        for output in Batch([blend]).outputs(
-            [path], dtype or writer.dtype, shard_size or writer.max_shard_size
-        )
     ]
-    writer.write_outputs(outputs, scheduler)
+    writer.write_outputs(lay_out(requests), scheduler)

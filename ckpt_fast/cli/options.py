@@ -96,7 +96,7 @@ class Writer:
         for output, size in zip(outputs, sizes):
             print(
                 f"wrote {printable(output.path)} "
-                f"({counted(len(output.codes), 'tensor')}, {format_size(size)})"
+                f"({counted(len(output.arrangement.codes), 'tensor')}, {format_size(size)})"
             )
 
 

@@ -126,17 +126,15 @@ def _metadata(found: Any) -> dict[str, str]:
     }
 
 
-def encode_header(
-    tensors: Sequence[tuple[str, Shape, Dtype]], metadata: Mapping[str, str]
-) -> tuple[bytes, list[int], int]:
-    """A header, each tensor's offset in the file, and the file's size.
+def encode_entries(tensors: Sequence[tuple[str, Shape, Dtype]]) -> tuple[bytes, list[int], int]:
+    """A header's text after its metadata, each tensor's offset in the data, and the data's size.
 
     Tensors that fill whole pages come first, so that they can be written straight to the disk.
     Then come wider dtypes before narrower, so that each is aligned with no gaps.
     """
     sizes = [math.prod(shape) * dtype.bits // 8 for _, shape, dtype in tensors]
     ranks = [-entry[2].bits if size % _PAGE else -_PAGE for entry, size in zip(tensors, sizes)]
-    entries: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
+    entries: dict[str, Any] = {}
     offsets, end = [0] * len(tensors), 0
     for index in sorted(range(len(tensors)), key=ranks.__getitem__):
         name, shape, dtype = tensors[index]
@@ -144,10 +142,19 @@ def encode_header(
             raise ArgumentError(f"safetensors cannot hold the {dtype} tensor {name!r}")
         offsets[index], end = end, end + sizes[index]
         entries[name] = {"dtype": dtype.name, "shape": shape, "data_offsets": (offsets[index], end)}
-    # A lone surrogate in inherited metadata would make the whole header unreadable to safetensors.
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
-    text += b" " * (-(8 + len(text)) % (_PAGE if end >= 1 << 20 else DATA_ALIGNMENT))
-    if len(text) > MAX_HEADER_BYTES:
+    return (b"," if entries else b"") + _compact(entries)[1:], offsets, end
+
+
+def header_parts(metadata: Mapping[str, str], entries: bytes, data_size: int) -> tuple[bytes, ...]:
+    """A whole header, in pieces: outputs that differ only in metadata share the long one."""
+    opening = b'{"__metadata__":' + _compact(dict(sorted(metadata.items())))
+    length = len(opening) + len(entries)
+    padding = -(8 + length) % (_PAGE if data_size >= 1 << 20 else DATA_ALIGNMENT)
+    if length + padding > MAX_HEADER_BYTES:
         raise ArgumentError("the header would pass safetensors' 100 MB limit; use smaller shards")
-    header = len(text).to_bytes(8, "little") + text
-    return header, [len(header) + offset for offset in offsets], len(header) + end
+    return (length + padding).to_bytes(8, "little") + opening, entries, b" " * padding
+
+
+def _compact(content: Mapping[str, Any]) -> bytes:
+    # A lone surrogate in inherited metadata would make the whole header unreadable to safetensors.
+    return json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")

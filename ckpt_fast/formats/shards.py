@@ -6,9 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ckpt_fast.dtypes import Dtype, Shape
+import numpy as np
+
+from ckpt_fast.dtypes import Dtype, Ints, Shape
 from ckpt_fast.formats.files import encode_json
-from ckpt_fast.formats.safetensors_header import encode_header
+from ckpt_fast.formats.safetensors_header import encode_entries, header_parts
 
 Entry = tuple[str, Shape, Dtype]
 
@@ -16,19 +18,24 @@ Entry = tuple[str, Shape, Dtype]
 @dataclass(frozen=True)
 class Shard:
     name: str  # relative to the output
-    header: bytes
-    size: int
-    tensors: list[int]  # places in the output's list of tensors
-    offsets: list[int]
+    entries: bytes
+    data_size: int
+    tensors: Ints  # places in the output's list of tensors
+    offsets: Ints  # within the data
+
+    def header(self, metadata: Mapping[str, str]) -> tuple[bytes, ...]:
+        return header_parts(metadata, self.entries, self.data_size)
 
 
-def single_file(name: str, tensors: Mapping[int, Entry], metadata: Mapping[str, str]) -> Shard:
-    header, offsets, size = encode_header(list(tensors.values()), metadata)
-    return Shard(name, header, size, list(tensors), offsets)
+def single_file(name: str, tensors: Mapping[int, Entry]) -> Shard:
+    entries, offsets, size = encode_entries(list(tensors.values()))
+    return Shard(
+        name, entries, size, np.array(list(tensors), np.int64), np.array(offsets, np.int64)
+    )
 
 
 def directory(
-    tensors: Mapping[int, Entry], stems: Mapping[str, str], limit: int, metadata: Mapping[str, str]
+    tensors: Mapping[int, Entry], stems: Mapping[str, str], limit: int
 ) -> tuple[list[Shard], dict[str, bytes]]:
     """The shards and the index files. `stems` gives the folders that take "folder/name" tensors."""
     folders: dict[str, dict[int, Entry]] = {}
@@ -43,12 +50,10 @@ def directory(
         unsharded = stem == "adapter_model" or folder[:1].isdigit()
         groups = _fill(entries, math.inf if unsharded else limit)
         if len(groups) == 1:
-            shards.append(single_file(f"{prefix}{stem}.safetensors", entries, metadata))
+            shards.append(single_file(f"{prefix}{stem}.safetensors", entries))
             continue
         names = [f"{stem}-{i + 1:05}-of-{len(groups):05}.safetensors" for i in range(len(groups))]
-        shards += [
-            single_file(prefix + name, group, metadata) for name, group in zip(names, groups)
-        ]
+        shards += [single_file(prefix + name, group) for name, group in zip(names, groups)]
         indexes[f"{prefix}{stem}.safetensors.index.json"] = _index(names, groups)
     return shards, indexes
 
