@@ -1,3 +1,4 @@
+import statistics
 import subprocess
 import sys
 import time
@@ -122,11 +123,15 @@ def test_first_call(kind, size, compare):
 def test_sweep(compare):
     paths, points = anchors("large"), [0.23 + 0.08 * i for i in range(10)]
     weights = [reference.bspline_weights(AT, t, 3) for t in points]
+    # Timed first: while our 7.6 GB of results wait for reuse, torch's page faults cost far more.
+    one_point = timeit.repeat(
+        lambda: baselines.weighted_sum(paths, weights[7], BF16), number=1, repeat=5
+    )
     compare(
         "Cubic sweep of 10 points, large",
         lambda: cf.Curve(paths, AT, 3).sweep(points).state_dicts(),
         lambda results: assert_blend(results[7], paths, weights[7]),
-        {"torch": lambda: [len(baselines.weighted_sum(paths, row, BF16)) for row in weights]},
+        {"torch": lambda: Seconds(len(points) * statistics.median(one_point))},
         {"torch": 8},
         rounds=3,
         charted=True,
