@@ -3,6 +3,9 @@
 Importing this package imports neither torch nor scipy.
 """
 
+import importlib
+from types import ModuleType
+
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.blending.results import Batch, Blend
 from ckpt_fast.blending.slider import Slider
@@ -148,3 +151,10 @@ __all__ = [
     "summarize_model",
     "swap_state",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`reference` loads torch and scipy, so it is imported only when asked for."""
+    if name != "reference":
+        raise AttributeError(f"module 'ckpt_fast' has no attribute {name!r}")
+    return importlib.import_module("ckpt_fast.reference")

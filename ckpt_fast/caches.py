@@ -5,13 +5,23 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
-MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+def _memory_bytes() -> int:
+    """The machine's memory, or a container's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError), open(path) as limit:  # absent, or "max"
+            limits.append(int(limit.read()))
+    return min(limits)
+
+
+MEMORY_BYTES = _memory_bytes()
 
 _releasers: list[Callable[[], object]] = []
 

@@ -31,7 +31,9 @@ def runnable(page):
     return [(kind, code) for skipped, kind, code in BLOCK.findall(page.read_text()) if not skipped]
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name
+)
 def test_code_blocks(page, tmp_path, monkeypatch, model):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(

@@ -59,7 +59,7 @@ def average(
             )
         run = _without_repeats(run, key, io)
         strays = [path for path in run if not _is_numbered(path) and not _is_last(path)]
-        if 0 < len(strays) < len(run) - 1 and (last, ema, weights) != (None, None, None):
+        if 0 < len(strays) < len(run) - 1 and any(x is not None for x in (last, ema, weights)):
             raise ArgumentError(f"cannot tell when in the run {strays[0]} was saved; leave it out")
     if last is not None:
         last = whole_number(last, "last", 1)

@@ -100,7 +100,8 @@ bool Stores::write_direct([[maybe_unused]] int32_t store, [[maybe_unused]] int64
                           [[maybe_unused]] const char* from, [[maybe_unused]] int64_t size) {
 #ifdef __linux__
   File& file = *files_[store];
-  if (file.refuses_direct) return false;
+  // With larger pages, a cached write could share one with a direct write, and undo it.
+  if (file.refuses_direct || sysconf(_SC_PAGESIZE) != kPage) return false;
   try {
     const Descriptor descriptor(*this, file, file.direct_descriptor, O_WRONLY | O_DIRECT);
     if (descriptor.is_new) {
