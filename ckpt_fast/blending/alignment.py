@@ -188,7 +188,8 @@ def _pair(model: Input, entry: Input) -> Pairing:
         )
     if (rows >= 0).all():
         return Pairing(model, entry, rows, notes)
-    # A file holds a tied tensor under one of its names only.
+    # A file holds a tied tensor under one of its names only. The second pass carries a row from
+    # one alias to another.
     for alias, first in [*ours.ties.items(), *ours.ties.items()]:
         pair = [ours.rows[alias], ours.rows[first]]
         rows[pair] = np.where(rows[pair] < 0, rows[pair].max(), rows[pair])
@@ -274,14 +275,16 @@ def _shared_lengths(pairings: Sequence[Pairing], notes: list[str]) -> Ints:
 def _side_file_notes(model: Checkpoint, checkpoints: Sequence[Checkpoint]) -> list[str]:
     notes: dict[str, str] = {}
     for other in checkpoints:
-        if other.origin != model.origin and (found := conflicts(model, other)):
+        if other.origin == model.origin:
+            continue
+        if found := conflicts(model, other):
             details = listing([str(conflict) for conflict in found], 12)
             notes.setdefault(
                 details,
                 f"the output takes the config and tokenizer of {model.label} (choose with like=, "
                 f"--like, or a recipe's tokenizer_source). Those of {other.label} differ:{details}",
             )
-        if other.origin != model.origin and (problem := embeddings.disagreement(model, other)):
+        if problem := embeddings.disagreement(model, other):
             notes.setdefault(problem.partition("disagree")[2], problem)
     return list(notes.values())
 

@@ -13,7 +13,7 @@ from ckpt_fast.dtypes import Dtype, Floats, Ints, Shape
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.tables import ABSENT, Records
 from ckpt_fast.errors import ArgumentError
-from ckpt_fast.formats.catalog import Catalog, Store, catalog_of, files_under, find_ties
+from ckpt_fast.formats.catalog import Catalog, Store, catalog_of, files_under, find_ties, leaves
 from ckpt_fast.formats.files import SourceFile
 
 if TYPE_CHECKING:
@@ -44,6 +44,9 @@ class Layout:
     @property
     def width(self) -> int:
         return int(self.inputs.shape[1])
+
+    def reads_only_files(self) -> bool:
+        return all(isinstance(leaf, SourceFile) for leaf in leaves(self.stores))
 
     def output_dtypes(self, dtype: Dtype | None) -> Ints:
         if dtype is None:

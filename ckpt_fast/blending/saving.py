@@ -17,12 +17,10 @@ from ckpt_fast.blending.loading import state_dicts
 from ckpt_fast.blending.outputs import Output
 from ckpt_fast.blending.scale_out import scatter
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
-from ckpt_fast.engine.backends import device_errors, resolve_device
+from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.errors import ArgumentError, file_errors
 from ckpt_fast.formats import directories, publish, torch_files
-from ckpt_fast.formats.catalog import leaves
-from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.version import VERSION
 
 ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written, and the total
@@ -128,10 +126,9 @@ def _write(
         for job in jobs:
             job.path.parent.mkdir(parents=True, exist_ok=True)
         if executor is None:
-            with device_errors(settings.device):
-                write_shards(jobs, replace(settings, streaming=True), report)
+            write_shards(jobs, settings, report)
         else:
-            scatter(jobs, replace(settings, streaming=True), executor, report)
+            scatter(jobs, settings, executor, report)
         for output, stage in zip(outputs, stages):
             _stage_the_rest(output, stage, settings)
         # Publishing one output may replace an input of the next, so all are checked first.
@@ -160,8 +157,7 @@ def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) ->
 def _fingerprint(output: Output, settings: Settings) -> str | None:
     """A digest of all that decides the shards' bytes; None if some of that is only in memory."""
     plans = output.model.plans
-    stores = (store for plan in plans for store in plan.layout.stores)
-    if not all(isinstance(leaf, SourceFile) for leaf in leaves(stores)):
+    if not all(plan.layout.reads_only_files() for plan in plans):
         return None
     digest = hashlib.sha256()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)

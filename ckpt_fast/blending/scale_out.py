@@ -18,7 +18,7 @@ import numpy as np
 from ckpt_fast.blending.execution import Task
 from ckpt_fast.blending.plan import Layout
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
-from ckpt_fast.engine.backends import device_errors, resolve_device
+from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import Progress
 from ckpt_fast.errors import (
@@ -29,7 +29,6 @@ from ckpt_fast.errors import (
     needs_extra,
     warn,
 )
-from ckpt_fast.formats.catalog import leaves
 from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.version import VERSION
 
@@ -96,7 +95,7 @@ def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
 
     def trimmed(task: Task) -> Task:
         plan = task.plan.take(task.rows)
-        if not all(isinstance(leaf, SourceFile) for leaf in leaves(plan.layout.stores)):
+        if not plan.layout.reads_only_files():
             raise ArgumentError(
                 "workers read their inputs from files, but some of these are in memory or in a "
                 "legacy torch file. Save or convert them to safetensors first"
@@ -144,5 +143,4 @@ def work(version: str, payload: bytes) -> None:
             raise _unseen(job.work_folder)
     if settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
-    with device_errors(settings.device):
-        write_shards(jobs, settings)
+    write_shards(jobs, settings)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ckpt_fast.blending.execution import Task, between, execute, turns
 from ckpt_fast.engine import tables
+from ckpt_fast.engine.backends import device_errors
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import OutputFile, Progress
 from ckpt_fast.errors import file_errors
@@ -30,6 +31,7 @@ def write_shards(
     jobs: Sequence[ShardJob], settings: Settings, progress: Progress | None = None
 ) -> None:
     """Write the shards together, reading each input once, and finish each as early as can be."""
+    settings = replace(settings, streaming=True)
     # A name of its own for each attempt, since a worker taken for dead may still be writing.
     files = [OutputFile(str(job.work_folder / os.urandom(8).hex()), job.size) for job in jobs]
     tasks, owners = [], []
@@ -55,9 +57,9 @@ def write_shards(
         ]
         parts, _ = between([tasks[i] for i in live], [groups[i] for i in live], begin, end)
         size = sum(_written(part) for part in parts)
-        execute(
-            parts, files, settings, tables.portion(progress, done / total, (done + size) / total)
-        )
+        share = tables.portion(progress, done / total, (done + size) / total)
+        with device_errors(settings.device):
+            execute(parts, files, settings, share)
         for number in np.flatnonzero(last == end).tolist():
             with file_errors(jobs[number].path):
                 publish.sync(Path(files[number].path))

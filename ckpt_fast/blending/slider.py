@@ -18,12 +18,12 @@ from ckpt_fast.blending.loading import load_tensors
 from ckpt_fast.blending.plan import Plan, copy_plan
 from ckpt_fast.blending.targets import Target
 from ckpt_fast.engine.backends import device_errors, gpu_for, open_backend
-from ckpt_fast.engine.cpu import Host, is_plain
+from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
 from ckpt_fast.errors import ArgumentError, NonFiniteError
 from ckpt_fast.formats.catalog import files_under
-from ckpt_fast.formats.tensors import catalog_of_tensors
+from ckpt_fast.formats.tensors import catalog_of_tensors, is_plain
 
 if TYPE_CHECKING:
     import torch

@@ -18,6 +18,7 @@ from ckpt_fast.engine.windows import windows
 from ckpt_fast.errors import ChangedError, file_errors
 from ckpt_fast.formats.catalog import Computed
 from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.formats.tensors import is_plain
 
 if TYPE_CHECKING:
     import torch
@@ -137,10 +138,6 @@ def host_address(store: torch.Tensor | Computed) -> int:
     if isinstance(store, Computed) or not (store.is_cpu and is_plain(store)):
         return 0
     return store.data_ptr()
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _load(store: Any, offset: int, buffer: Bytes) -> None:

@@ -110,6 +110,11 @@ def is_dense(value: object) -> bool:
     return dtypes.from_torch(value.dtype) is not None and not value.is_meta
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds its values as they are, and in order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def identity(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """Equal for tensors that are the same view of the same memory."""
     address = tensor.data_ptr()

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
 from ckpt_fast.formats.catalog import Catalog, catalog_of, find_ties
 from ckpt_fast.formats.files import SourceFile, kind_of
-from ckpt_fast.formats.tensors import catalog_of_tensors, describe, find_weights
+from ckpt_fast.formats.tensors import catalog_of_tensors, describe, find_weights, is_plain
 
 if TYPE_CHECKING:
     import torch
@@ -264,9 +264,8 @@ def _offset_in_file(tensor: torch.Tensor, records: set[tuple[int, int]]) -> int 
     # torch 2.6 gives no offset, and later ones calculate it, which is wrong for a re-zipped file.
     offset: int = getattr(storage, "_checkpoint_offset", -1)
     start = int(tensor.storage_offset()) * tensor.element_size()
-    plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
     inside = (offset, storage.nbytes()) in records and start + tensor.nbytes <= storage.nbytes()
-    return offset + start if plain and inside else None
+    return offset + start if is_plain(tensor) and inside else None
 
 
 def write(content: Any, path: Path, observe: Callable[[Any], None] = lambda data: None) -> None:

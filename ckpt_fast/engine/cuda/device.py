@@ -5,9 +5,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ckpt_fast.engine.cpu import is_plain
 from ckpt_fast.engine.tables import AnyStore, Records
 from ckpt_fast.errors import DeviceError
+from ckpt_fast.formats.tensors import is_plain
 
 if TYPE_CHECKING:
     import torch
