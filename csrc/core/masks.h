@@ -9,9 +9,9 @@ inline namespace CKPT_TARGET {
 // A counter-based generator: the draw depends on the key and the element's index alone, so it is
 // the same however work is split. The multipliers are MurmurHash3's.
 template <class L>
-CKPT_INLINE typename L::U32 random_bits(uint64_t key, int64_t index) {
+CKPT_INLINE typename L::U32 random_bits(uint64_t key, int64_t index, uint32_t further) {
   using U32 = typename L::U32;
-  const U32 low = uint32_t(index) + L::lane_numbers();
+  const U32 low = uint32_t(index) + further + L::lane_numbers();
   const U32 high = U32{} + (uint32_t(key >> 32) + uint32_t(index >> 32));
   U32 x = low ^ uint32_t(key);
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
@@ -27,31 +27,38 @@ CKPT_INLINE typename L::U32 magnitude_of(typename L::Real delta) {
   return bit_cast<typename L::U32>(L::template convert<typename L::F32>(delta)) & 0x7fffffffu;
 }
 
-// The least magnitude that ranks above the cut, for each lane.
-template <class L>
-CKPT_INLINE typename L::U32 threshold(const Cut& cut, int64_t index) {
+// Sets to zero the factors of the elements that rank above the cut or, without `Above`, the others.
+template <class L, bool Above, int N>
+CKPT_INLINE void drop_at(const Cut& cut, const typename L::U32 (&magnitudes)[N], int64_t index,
+                         typename L::F32 (&factors)[N]) {
+  if (cut.magnitude < 0) return;
+  constexpr int kAll = N * L::kWidth;
   const int64_t ahead = cut.index - index;
+  const int winners = ahead < 0 ? 0 : ahead > kAll ? kAll : int(ahead);  // of a tie
   const typename L::U32 tied = typename L::U32{} + uint32_t(cut.magnitude);
-  if (ahead >= L::kWidth) return tied;
-  return L::lane_numbers() < uint32_t(ahead < 0 ? 0 : ahead) ? tied : tied + 1u;
+  const typename L::F32 zero{};
+  CKPT_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const auto least = L::lane_numbers() + n * L::kWidth < uint32_t(winners) ? tied : tied + 1u;
+    factors[n] = magnitudes[n] >= least ? (Above ? zero : factors[n]) : (Above ? factors[n] : zero);
+  }
 }
 
-// `scale` where the mask keeps the element, and zero elsewhere.
-template <class L>
-CKPT_INLINE typename L::F32 keep_factor(const Mask& mask, float scale, typename L::U32 magnitude,
-                                        int64_t index) {
+// For the elements from `index` on: `scale` where the mask keeps one, and zero elsewhere.
+template <class L, int N>
+CKPT_INLINE void keep_factors(const Mask& mask, float scale, const typename L::U32 (&magnitudes)[N],
+                              int64_t index, typename L::F32 (&factors)[N]) {
   const typename L::F32 zero{};
-  typename L::F32 factor = scale - zero;
-  if (mask.keep.magnitude >= 0) {
-    factor = magnitude >= threshold<L>(mask.keep, index) ? factor : zero;
+  CKPT_UNROLL
+  for (int n = 0; n < N; ++n) factors[n] = scale - zero;
+  drop_at<L, false>(mask.keep, magnitudes, index, factors);
+  drop_at<L, true>(mask.drop, magnitudes, index, factors);
+  if (mask.drop_below <= 0) return;
+  CKPT_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const auto draw = random_bits<L>(mask.key, index, n * L::kWidth);
+    factors[n] = draw < uint32_t(mask.drop_below) ? zero : factors[n];
   }
-  if (mask.drop.magnitude >= 0) {
-    factor = magnitude >= threshold<L>(mask.drop, index) ? zero : factor;
-  }
-  if (mask.drop_below > 0) {
-    factor = random_bits<L>(mask.key, index) < uint32_t(mask.drop_below) ? zero : factor;
-  }
-  return factor;
 }
 
 }  // namespace CKPT_TARGET

@@ -21,29 +21,24 @@ CKPT_INLINE void load_input(const Mix& mix, int k, int64_t index, typename L::Re
   load<L>(input.data, input.dtype, index, values);
 }
 
+// A sum takes its inputs one by one, in order, so that each back end may load them its own way.
 template <class L, int N>
-CKPT_INLINE void weighted_sum(const Mix& mix, int64_t index, typename L::Real (&sum)[N]) {
+struct WeightedSum {
   using Real = typename L::Real;
   using Bits = typename L::Bits;
-  if (mix.lead == mix.size) {
-    CKPT_UNROLL
-    for (int n = 0; n < N; ++n) sum[n] = Real{};
-    return;
-  }
-  Real lead[N];
+  Real lead[N], sum[N];
   Bits differs[N];
-  load_input<L>(mix, mix.lead, index, lead);
-  const Real lead_weight = splat<L>(mix.weights[mix.lead]);
-  CKPT_UNROLL
-  for (int n = 0; n < N; ++n) {
-    sum[n] = lead_weight * lead[n];
-    differs[n] = Bits{};
+
+  CKPT_INLINE void start(Real weight, const Real (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      lead[n] = values[n];
+      sum[n] = weight * values[n];
+      differs[n] = Bits{};
+    }
   }
-  for (int k = mix.lead + 1; k < mix.size; ++k) {
-    if (mix.weights[k] == 0) continue;
-    Real values[N];
-    load_input<L>(mix, k, index, values);
-    const Real weight = splat<L>(mix.weights[k]);
+
+  CKPT_INLINE void add(const Mix&, int, int64_t, Real weight, const Real (&values)[N]) {
     CKPT_UNROLL
     for (int n = 0; n < N; ++n) {
       // fma, not *+: every processor must round alike.
@@ -51,33 +46,45 @@ CKPT_INLINE void weighted_sum(const Mix& mix, int64_t index, typename L::Real (&
       differs[n] |= bit_cast<Bits>(values[n]) ^ bit_cast<Bits>(lead[n]);
     }
   }
-  if (mix.affine) {
+
+  CKPT_INLINE void finish(const Mix& mix, Real (&results)[N]) const {
     CKPT_UNROLL
-    for (int n = 0; n < N; ++n) sum[n] = differs[n] == 0 ? lead[n] : sum[n];
+    for (int n = 0; n < N; ++n) results[n] = sum[n];
+    if (mix.affine) {
+      CKPT_UNROLL
+      for (int n = 0; n < N; ++n) results[n] = differs[n] == 0 ? lead[n] : sum[n];
+    }
   }
-}
+};
 
 template <class L, int N>
-CKPT_INLINE void sparse_sum(const Mix& mix, int64_t index, typename L::Real (&results)[N]) {
+struct SparseSum {
   using Real = typename L::Real;
   using Bits = typename L::Bits;
-  const Real zero{};
-  Real base[N], total[N] = {}, gain[N] = {}, loss[N] = {}, gainers[N] = {}, losers[N] = {};
-  Bits differs[N] = {};
-  load_input<L>(mix, 0, index, base);
-  for (int k = 1; k < mix.size; ++k) {
-    if (mix.weights[k] == 0) continue;
-    Real values[N];
-    load_input<L>(mix, k, index, values);
-    const Real weight = splat<L>(mix.weights[k]);
-    const Mask mask = mix.masks[k];
+  Real base[N], total[N], gain[N], loss[N], gainers[N], losers[N];
+  Bits differs[N];
+
+  CKPT_INLINE void start(Real, const Real (&values)[N]) {
     CKPT_UNROLL
     for (int n = 0; n < N; ++n) {
-      const Real delta = values[n] - base[n];
-      const auto factor =
-          keep_factor<L>(mask, float(mask.scale), magnitude_of<L>(delta), index + n * L::kWidth);
+      base[n] = values[n];
+      total[n] = gain[n] = loss[n] = gainers[n] = losers[n] = Real{};
+      differs[n] = Bits{};
+    }
+  }
+
+  // `values` are those of input k, from element `index` on.
+  CKPT_INLINE void add(const Mix& mix, int k, int64_t index, Real weight, const Real (&values)[N]) {
+    const Mask& mask = mix.masks[k];
+    typename L::U32 magnitudes[N];
+    typename L::F32 factors[N];
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) magnitudes[n] = magnitude_of<L>(values[n] - base[n]);
+    keep_factors<L>(mask, float(mask.scale), magnitudes, index, factors);
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
       // A product, not a choice, so that a NaN is never masked away.
-      const Real term = delta * L::template convert<Real>(factor) * weight;
+      const Real term = (values[n] - base[n]) * L::template convert<Real>(factors[n]) * weight;
       differs[n] |= bit_cast<Bits>(values[n]) ^ bit_cast<Bits>(base[n]);
       total[n] += term;
       gain[n] = term > 0 ? gain[n] + term : gain[n];
@@ -86,27 +93,43 @@ CKPT_INLINE void sparse_sum(const Mix& mix, int64_t index, typename L::Real (&re
       losers[n] = term < 0 ? losers[n] + weight : losers[n];
     }
   }
-  const Real scale = splat<L>(mix.masks[0].scale);
-  CKPT_UNROLL
-  for (int n = 0; n < N; ++n) {
-    Real delta = total[n];
-    // The difference is zero, or NaN if any term is not finite.
-    if (mix.op != kDeltas) delta = (total[n] >= 0 ? gain[n] : loss[n]) + (total[n] - total[n]);
-    if (mix.op == kElectedMean) {
-      const Real voters = total[n] >= 0 ? gainers[n] : losers[n];
-      delta /= voters == 0 ? zero + 1 : voters;
+
+  CKPT_INLINE void finish(const Mix& mix, Real (&results)[N]) const {
+    const Real zero{}, scale = splat<L>(mix.masks[0].scale);
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      Real delta = total[n];
+      // The difference is zero, or NaN if any term is not finite.
+      if (mix.op != kDeltas) delta = (total[n] >= 0 ? gain[n] : loss[n]) + (total[n] - total[n]);
+      if (mix.op == kElectedMean) {
+        const Real voters = total[n] >= 0 ? gainers[n] : losers[n];
+        delta /= voters == 0 ? zero + 1 : voters;
+      }
+      results[n] = differs[n] == 0 ? base[n] : L::fma(scale, delta, base[n]);
     }
-    results[n] = differs[n] == 0 ? base[n] : L::fma(scale, delta, base[n]);
   }
-}
+};
+
+template <class L, bool Sparse, int N>
+using SumOf = std::conditional_t<Sparse, SparseSum<L, N>, WeightedSum<L, N>>;
 
 template <class L, bool Sparse, int N>
 CKPT_INLINE void evaluate(const Mix& mix, int64_t index, typename L::Real (&results)[N]) {
-  if constexpr (Sparse) {
-    sparse_sum<L>(mix, index, results);
-  } else {
-    weighted_sum<L>(mix, index, results);
+  if (mix.lead == mix.size) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) results[n] = typename L::Real{};
+    return;
   }
+  SumOf<L, Sparse, N> sum;
+  typename L::Real values[N];
+  load_input<L>(mix, mix.lead, index, values);
+  sum.start(splat<L>(mix.weights[mix.lead]), values);
+  for (int k = mix.lead + 1; k < mix.size; ++k) {
+    if (mix.weights[k] == 0) continue;
+    load_input<L>(mix, k, index, values);
+    sum.add(mix, k, index, splat<L>(mix.weights[k]), values);
+  }
+  sum.finish(mix, results);
 }
 
 template <class L, int N>

@@ -184,11 +184,12 @@ struct Measures {
     for (int i = 0; i < size; i += kSumLanes) {
       U32 values[kFloats];
       Floats::template read<uint32_t>(reinterpret_cast<const char*>(magnitudes + i), values);
+      F32 factors[kFloats];
+      keep_factors<Floats>(mask, 1, values, index + i, factors);
       CKPT_UNROLL
       for (int n = 0; n < kFloats; ++n) {
-        const F32 factor = keep_factor<Floats>(mask, 1, values[n], index + i + n * Floats::kWidth);
         whole[n] += bit_cast<F32>(values[n]);
-        kept[n] += bit_cast<F32>(values[n]) * factor;
+        kept[n] += bit_cast<F32>(values[n]) * factors[n];
       }
     }
     masses.whole += total(whole);
