@@ -68,11 +68,6 @@ if(NVCC AND Python3_FOUND)
     add_test(NAME no_spills_sm_${arch} COMMAND ${COMPILE} -c -o sm_${arch}.o -arch=sm_${arch}
       -Xptxas=-warn-spills,-warn-lmem-usage,-Werror)
   endforeach()
-  foreach(access ld st)
-    add_test(NAME wide_${access}_in_ptx COMMAND ${COMPILE} -ptx -o - -arch=sm_90)
-    set_tests_properties(wide_${access}_in_ptx PROPERTIES
-      PASS_REGULAR_EXPRESSION "${access}(\\.global)?\\.v4\\.[ub]32")
-  endforeach()
 else()
   message(NOTICE "Skipping the CUDA compile checks: nvcc is not on PATH")
 endif()

@@ -12,7 +12,7 @@ MASK: np.dtype[Any]
 SUMMARY: np.dtype[Any]
 RANGE: np.dtype[Any]
 BIN: np.dtype[Any]
-BLOCK_TASK: np.dtype[Any]
+MASSES: np.dtype[Any]
 LAUNCH: np.dtype[Any]
 
 F64: int
@@ -37,17 +37,27 @@ UNEQUAL: int
 FAULT_INPUT_SHIFT: int
 FAULT_ELEMENT_SHIFT: int
 MAX_INPUTS: int
-BLOCK_ELEMENTS: int
+STATISTICS_BLOCK: int
+MAX_BINS: int
+BLOCK_THREADS: int
+KERNELS: list[str]
 
 def isas() -> list[str]: ...
 
-class Pass:
+class Table:
     def __init__(
         self,
         jobs: NDArray[Any],
         inputs: NDArray[Any],
         weights: NDArray[np.float64],
         masks: NDArray[Any],
+        /,
+    ) -> None: ...
+
+class Pass:
+    def __init__(
+        self,
+        table: Table,
         extents: NDArray[Any],
         files: Sequence[tuple[int, bytes, bool]],
         isa: str,
@@ -61,6 +71,30 @@ class Pass:
     def weigh(self) -> NDArray[Any]: ...
     def count(self, ranges: NDArray[Any], bins: NDArray[Any], above: NDArray[np.int64]) -> None: ...
     def locate(self, cuts: NDArray[Any]) -> NDArray[Any]: ...
+
+class Windows:
+    def __init__(
+        self, table: Table, loaded: NDArray[np.bool_], saved: NDArray[np.bool_], granule: int, /
+    ) -> None: ...
+    def next(self, budget: int) -> tuple[Any, ...] | None: ...
+
+class GpuTable:
+    def __init__(
+        self, table: Table, curve: Spline | None = None, survey: str | None = None
+    ) -> None: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def faults_offset(self) -> int: ...
+    def write(
+        self, buffer: NDArray[np.uint8], address: int, extents: NDArray[Any]
+    ) -> NDArray[Any]: ...
+
+class Watch:
+    def __init__(
+        self, holders: list[Any], keys: list[str], tensors: list[Any], tensor_type: type, /
+    ) -> None: ...
+    def changed(self) -> bool: ...
 
 class Spline:
     def __init__(self, at: Sequence[float], order: int) -> None: ...

@@ -9,7 +9,10 @@ import subprocess
 from collections import deque
 from pathlib import Path
 
+import numpy as np
 import torch
+
+from ckpt_fast import _cpu
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,20 +25,24 @@ def compile_emulator(folder):
     return ctypes.CDLL(str(library)).emulate_launch
 
 
+def kernel_of(record):
+    return _cpu.KERNELS[np.frombuffer(record, _cpu.LAUNCH)["kernel"][0]]
+
+
 class LazyGpu:
-    """With `everything_resident`, each contiguous tensor counts as on the device."""
+    """Each contiguous tensor counts as on the device."""
 
     device = "an emulated GPU"
 
-    def __init__(self, emulate, everything_resident=True):
-        self.emulate, self._everything = emulate, everything_resident
+    def __init__(self, emulate):
+        self.emulate = emulate
         self.launches = self.allocated = self.waits = 0
-        self.streams = []
+        self.streams, self.kernels_run = [], []
         self.current = self.new_stream()
 
     def address_of(self, store):
         plain = isinstance(store, torch.Tensor) and store.is_contiguous() and not store.is_conj()
-        return store.data_ptr() if self._everything and plain else 0
+        return store.data_ptr() if plain else 0
 
     def pinned(self, size):
         return torch.full((size,), 0xEE, dtype=torch.uint8)
@@ -54,6 +61,10 @@ class LazyGpu:
     def current_stream(self):
         return self.current
 
+    def synchronize(self):
+        for stream in self.streams:
+            stream.synchronize()
+
     @property
     def idle(self):
         return not any(stream.pending for stream in self.streams)
@@ -61,31 +72,33 @@ class LazyGpu:
 
 class LazyStream:
     def __init__(self, gpu):
-        self._gpu, self.pending, self._queued = gpu, deque(), 0
+        self._gpu, self.pending, self.queued = gpu, deque(), 0
         self.handle = id(self)
 
     def queue(self, operation):
         self.pending.append(operation)
-        self._queued += 1
+        self.queued += 1
 
     def run_until(self, count):
-        while self._queued - len(self.pending) < count:
+        while self.queued - len(self.pending) < count:
             self.pending.popleft()()
 
     def wait_for(self, other):
-        self.queue(lambda count=other._queued: other.run_until(count))
+        self.queue(lambda count=other.queued: other.run_until(count))
 
-    def copy(self, target, source):
-        self.queue(lambda: target.copy_(source))
+    def copy(self, pairs):
+        for target, source in pairs:
+            self.queue(lambda target=target, source=source: target.copy_(source))
 
-    def launch(self, record):
+    def launch(self, records):
         self._gpu.launches += 1
-        arguments = record.tobytes()
-        self.queue(lambda: self._gpu.emulate(arguments))
+        for record in records:
+            self._gpu.kernels_run.append(kernel_of(record))
+            self.queue(lambda record=record: self._gpu.emulate(record))
 
     def keep_alive(self, tensor):
         pass
 
     def synchronize(self):
         self._gpu.waits += 1
-        self.run_until(self._queued)
+        self.run_until(self.queued)

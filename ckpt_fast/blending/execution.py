@@ -20,7 +20,7 @@ from ckpt_fast.engine.tables import ABSENT, AnyStore, Fault, Progress, Records, 
 from ckpt_fast.errors import CheckpointError, MismatchError, NonFiniteError
 from ckpt_fast.formats.files import SourceFile
 
-# Solvers read a stretch of tensors just before it is mixed, while it is still in the page cache.
+# Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
 _STRETCH_TENSORS = 4096
 
@@ -199,7 +199,7 @@ def _stretches(
     """The tasks in parts of bounded size, with the share of the work before and after each."""
     count = max(int(group.max(initial=0)) for group in groups) + 1
     terms = sum(len(task.rows) * task.plan.layout.width for task in tasks)
-    solving = any(task.plan.solver for task in tasks)
+    solving = any(task.plan.solver and task.plan.layout.files for task in tasks)
     if not solving and terms <= 64 * _STRETCH_TENSORS:
         yield tasks, groups, 0, 1
         return
@@ -230,7 +230,7 @@ def execute(
         layout.check_files()
     compiler = Compiler(tasks, outputs)
     backend = open_backend(compiler.stores, settings)
-    surveyor = Surveyor(compiler.stores, settings)
+    surveyor = Surveyor(backend)
     try:
         for parts, groups, before, after in _stretches(tasks, turns(tasks)):
             surveyor.forget()

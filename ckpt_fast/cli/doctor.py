@@ -25,6 +25,8 @@ def doctor() -> None:
 
     import torch
 
+    from ckpt_fast.engine.cuda import build_cache
+
     versions = [
         ("ckpt_fast", VERSION),
         ("python", platform.python_version()),
@@ -33,23 +35,25 @@ def doctor() -> None:
     versions += [(name, metadata.version(name)) for name in ("numpy", "scipy", "safetensors")]
     processor = f"{settings.isa()}, {settings.thread_count()} threads"
     print_table([*versions, ("cpu", processor), ("cuda", _cuda_state())], indent="")
-    checks = []
+    checks, unavailable = [], []
     for isa in _cpu.isas():
         with mock.patch.dict(os.environ, CKPT_FAST_ISA=isa):
             checks.append((isa, _check()))
+    build_cache.forget_failures()
     for index in range(torch.cuda.device_count()):
         name = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
         checks.append((f"{name}, CPU route", _check(device=index, route="cpu")))
         with backends.device_errors(name):
             gpu = backends.open_gpu(torch.device("cuda", index))
-        outcome = (
-            f"unavailable: {gpu}"
-            if isinstance(gpu, DeviceError)
-            else _check(device=index, route="kernel")
-        )
-        checks.append((f"{name}, kernel", outcome))
+        if isinstance(gpu, DeviceError):
+            unavailable.append(str(gpu))
+            checks.append((f"{name}, kernel", "unavailable"))
+        else:
+            checks.append((f"{name}, kernel ({gpu.build})", _check(device=index, route="kernel")))
     print("self-check")
     print_table(checks)
+    for reason in unavailable:
+        print(reason)
     if any(outcome != _PASSED for _, outcome in checks):
         raise typer.Exit(1)
 
@@ -57,18 +61,9 @@ def doctor() -> None:
 def _cuda_state() -> str:
     import torch
 
-    from ckpt_fast.engine.cuda import build, toolchain
-
     if not torch.version.cuda:
         return "this torch is built without CUDA. To use a GPU, install a CUDA build of torch"
-    gpus = f"torch has CUDA {torch.version.cuda} and sees {torch.cuda.device_count()} GPUs"
-    if build.installed():
-        return f"{gpus}; the kernel was built at install"
-    if (build.cache_folder() / "done").exists():
-        return f"{gpus}; the kernel is built, in {build.cache_folder()}"
-    if toolkit := toolchain.find_toolkit():
-        return f"{gpus}; the kernel will be built on first use, with {toolkit}"
-    return f"{gpus}; the kernel cannot be built: {build.NO_NVCC}"
+    return f"torch has CUDA {torch.version.cuda} and sees {torch.cuda.device_count()} GPUs"
 
 
 def _check(**options: Any) -> str:

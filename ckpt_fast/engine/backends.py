@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from ckpt_fast.engine.blocks import Measurer
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import DeviceLike, Settings
-from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Work
+from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
 from ckpt_fast.errors import ArgumentError, DeviceError, warn
 
 if TYPE_CHECKING:
@@ -17,26 +18,50 @@ if TYPE_CHECKING:
 
     from ckpt_fast.engine.cuda.device import Gpu
 
+FORKED = (
+    "CUDA does not work in a process that was forked from one that had used it. Start workers "
+    "with mp_context=multiprocessing.get_context('spawn')"
+)
+
 
 class Backend(Protocol):
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         """Run the work to its end, or to its first fault."""
 
+    def measurer(self, inputs: Records) -> Measurer:
+        """What takes the statistics of these operands."""
+
 
 def open_backend(stores: Sequence[AnyStore], settings: Settings) -> Backend:
-    """On the CPU route, results reach any other device through torch's copies."""
-    gpu = gpu_for(settings)
-    if gpu is None:
-        return Host(stores, settings)
-    from ckpt_fast.engine.cuda.streaming import Streamer
+    """Results reach a device other than CUDA through torch's copies."""
+    if gpu := gpu_for(settings):
+        from ckpt_fast.engine.cuda.streaming import Streamer
 
-    return Streamer(gpu, stores, settings)
+        return Streamer(gpu, stores, settings)
+    if gpu := link_to(settings.device):
+        from ckpt_fast.engine.cuda.uploading import Uploader
+
+        return Uploader(gpu, stores, settings)
+    return Host(stores, settings)
+
+
+def _is_cuda(device: DeviceLike) -> bool:
+    return not isinstance(device, str | int) and device.type == "cuda"
+
+
+def link_to(device: Any) -> Gpu | None:
+    """For the CPU route: the device, to copy to, if it is a CUDA one."""
+    if not _is_cuda(device):
+        return None
+    from ckpt_fast.engine.cuda.device import Gpu
+
+    return Gpu(device)
 
 
 def gpu_for(settings: Settings) -> Gpu | None:
     """The GPU whose kernel does the work, or None for the CPU route. Devices are resolved ones."""
-    device = settings.device
-    if isinstance(device, str | int) or device.type != "cuda":
+    device: Any = settings.device
+    if not _is_cuda(device):
         if settings.route == "kernel":
             raise ArgumentError(f"route='kernel' needs a CUDA device, not {device}")
         return None
@@ -55,15 +80,12 @@ def gpu_for(settings: Settings) -> Gpu | None:
 @functools.cache
 def open_gpu(device: torch.device) -> Gpu | DeviceError:
     """A GPU whose kernel has passed its check, or the reason that there is none."""
-    from ckpt_fast.engine.cuda import build, self_check
-    from ckpt_fast.engine.cuda.device import Gpu
+    from ckpt_fast.engine.cuda import build
 
     try:
-        gpu = Gpu(device, build.load())
-        self_check.check(gpu)
+        return build.working_gpu(device)
     except DeviceError as error:
         return error
-    return gpu
 
 
 _say_once = functools.cache(warn)
@@ -83,6 +105,8 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
         raise ArgumentError(f"{device!r} is not a device; use cpu, cuda or cuda:N") from None
     if found.type != "cuda":
         return torch.device("cpu") if found.type == "cpu" else _usable(found)
+    if cuda_lost_to_fork():
+        raise DeviceError(f"cannot use {found}: {FORKED}")
     if not torch.cuda.is_available():
         reason = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
         raise DeviceError(f"cannot use {found}: {reason}")
@@ -92,6 +116,12 @@ def resolve_device(device: DeviceLike | None) -> torch.device:
             f"cannot use {found}: the last GPU is cuda:{torch.cuda.device_count() - 1}"
         )
     return torch.device("cuda", index)
+
+
+def cuda_lost_to_fork() -> bool:
+    import torch
+
+    return bool(torch.cuda._is_in_bad_fork())
 
 
 def _usable(device: torch.device) -> torch.device:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,16 @@ from ckpt_fast import _cpu
 from ckpt_fast.dtypes import Ints
 from ckpt_fast.engine import memory
 from ckpt_fast.engine.settings import Settings, isa
-from ckpt_fast.engine.tables import AnyStore, Bytes, Fault, OutputFile, Progress, Work, first_fault
+from ckpt_fast.engine.tables import (
+    AnyStore,
+    Bytes,
+    Fault,
+    OutputFile,
+    Progress,
+    Records,
+    Work,
+    first_fault,
+)
 from ckpt_fast.engine.windows import windows
 from ckpt_fast.errors import ChangedError, file_errors
 from ckpt_fast.formats.catalog import Computed
@@ -64,7 +74,7 @@ class Host:
 
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         strict = self.settings.check_finite
-        for part, origins, faults in self.passes(
+        for part, origins, faults in self._passes(
             work, lambda native, _: native.mix(strict), progress
         ):
             if fault := first_fault(part, faults, strict):
@@ -78,7 +88,17 @@ class Host:
         staged = np.append(self._staged, False)
         return bool(staged[work.inputs["store"]].any() or staged[work.jobs["out"]["store"]].any())
 
-    def passes(
+    def measurer(self, inputs: Records) -> Host:
+        return self
+
+    def survey(
+        self, work: Work, kernel: Callable[[_cpu.Pass, Ints], Result]
+    ) -> Iterator[tuple[Ints, Result]]:
+        """Results, each with the jobs that it is for. No job of up to one block is split."""
+        for _, origins, found in self._passes(work, kernel, granule=_cpu.STATISTICS_BLOCK):
+            yield origins, found
+
+    def _passes(
         self,
         work: Work,
         kernel: Callable[[_cpu.Pass, Ints], Result],
@@ -93,7 +113,8 @@ class Host:
             origins = np.arange(len(work.jobs))
             yield work, origins, self._call(work, origins, kernel, progress)
             return
-        for window in windows(work, self._staged, self.settings.staging_bytes, granule):
+        budgets = repeat(self.settings.staging_bytes)
+        for window in windows(work, self._staged, self._staged, budgets, granule):
             loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
             for store, offset, size, start in window.loads.tolist():
                 _load(self.stores[store], offset, loaded[start : start + size])
@@ -118,9 +139,8 @@ class Host:
         kernel: Callable[[_cpu.Pass, Ints], Result],
         progress: Progress | None,
     ) -> Result:
-        table = work.jobs, work.inputs, work.weights, work.masks
         native = _cpu.Pass(
-            *table, self._extents, self._files, isa(), self.settings.threads, progress
+            work.table(), self._extents, self._files, isa(), self.settings.threads, progress
         )
         try:
             with file_errors("a file"):

@@ -13,9 +13,8 @@ import numpy as np
 from ckpt_fast import _cpu
 from ckpt_fast.dtypes import Floats, Ints
 from ckpt_fast.engine import blocks, selection
-from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import AnyStore, Records
+from ckpt_fast.engine.backends import Backend
+from ckpt_fast.engine.tables import Records
 
 Result = TypeVar("Result")
 
@@ -25,13 +24,9 @@ _RESULT_BYTES = 16 << 20  # of block results held at a time
 class Surveyor:
     """Measures tensors for the plans of one run, answering the same question only once."""
 
-    def __init__(self, stores: Sequence[AnyStore], settings: Settings) -> None:
-        self._stores, self._settings = stores, settings
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self._answers: dict[bytes, Any] = {}
-
-    @cached_property
-    def host(self) -> Host:
-        return Host(self._stores, self._settings)
 
     def statistics(self, inputs: Records, lengths: Ints) -> Statistics:
         return Statistics(self, inputs, lengths)
@@ -51,12 +46,16 @@ class Surveyor:
 class Statistics:
     """What can be asked about T float tensors, none of them empty, with K inputs each.
 
-    A delta is an input minus input 0. Results do not depend on threads, instruction set or staging.
+    A delta is an input minus input 0. Results do not depend on threads, device or staging.
     """
 
     surveyor: Surveyor
     inputs: Records  # [T, K]
     lengths: Ints
+
+    @cached_property
+    def _measurer(self) -> blocks.Measurer:
+        return self.surveyor.backend.measurer(self.inputs)
 
     def gram(self, relative: bool = False) -> Floats:
         """[T, K, K] dot products of the inputs, or of input 0 and the deltas, summed in fp64."""
@@ -72,7 +71,7 @@ class Statistics:
         return self.surveyor.remembered(("gram", relative, self.inputs, self.lengths), answer)
 
     def summary(self) -> Records:
-        """[T] records of min, max, sum, squares, nans and finite, for K = 1."""
+        """[T] records of min, max, sum, squares, nans and finite, for K = 1, on the CPU."""
         totals = np.zeros(len(self.inputs), _cpu.SUMMARY)
         totals["min"], totals["max"] = np.inf, -np.inf
         for rows, found in self._by_block(lambda p: p.summarize(), _cpu.SUMMARY.itemsize):
@@ -89,7 +88,7 @@ class Statistics:
         def answer() -> Floats:
             totals = np.zeros((*self.inputs.shape, 2))
             for items, work in deltas.in_blocks(_RESULT_BYTES // 256, pairs):
-                for origins, found in blocks.run(self.surveyor.host, work, lambda p, _: p.weigh()):
+                for origins, found in self._measurer.survey(work, lambda p, _: p.weigh()):
                     places = rows[items[origins]], columns[items[origins]]
                     np.add.at(totals, places, np.column_stack([found["whole"], found["kept"]]))
             return totals
@@ -105,7 +104,7 @@ class Statistics:
             deltas, places = self._deltas(wanted)
             found = np.zeros(self.inputs.shape, _cpu.CUT)
             found["magnitude"] = -1
-            found[places] = selection.select(self.surveyor.host, deltas, ranks[places])
+            found[places] = selection.select(self._measurer, deltas, ranks[places])
             return found
 
         return self.surveyor.remembered(("cuts", self.inputs, self.lengths, wanted, ranks), answer)
@@ -113,16 +112,12 @@ class Statistics:
     def _deltas(self, wanted: Records) -> tuple[blocks.Items, tuple[Ints, Ints]]:
         rows, columns = np.nonzero(wanted)
         pairs = np.stack([self.inputs[rows, 0], self.inputs[rows, columns]], axis=1)
-        return blocks.Items(self.surveyor.host.stores, pairs, self.lengths[rows], rows), (
-            rows,
-            columns,
-        )
+        return blocks.Items(pairs, self.lengths[rows], rows), (rows, columns)
 
     def _by_block(
-        self, kernel: Callable[[_cpu.Pass], Records], result_size: int
+        self, kernel: Callable[[Any], Records], result_size: int
     ) -> Iterator[tuple[Ints, Records]]:
-        host = self.surveyor.host
-        items = blocks.Items(host.stores, self.inputs, self.lengths, np.arange(len(self.inputs)))
+        items = blocks.Items(self.inputs, self.lengths, np.arange(len(self.inputs)))
         for rows, work in items.in_blocks(_RESULT_BYTES // (result_size + 256) + 1):
-            for origins, found in blocks.run(host, work, lambda native, _: kernel(native)):
+            for origins, found in self._measurer.survey(work, lambda survey, _: kernel(survey)):
                 yield rows[origins], found

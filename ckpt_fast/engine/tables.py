@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ckpt_fast import _cpu, dtypes
-from ckpt_fast.dtypes import Flags, Floats, Ints
+from ckpt_fast.dtypes import Floats, Ints
 from ckpt_fast.formats.catalog import Catalog, Computed
 from ckpt_fast.formats.files import SourceFile
 
@@ -45,16 +45,8 @@ class Work:
     # Empty, or one for each of `inputs`.
     masks: Records = field(default_factory=lambda: np.zeros(0, _cpu.MASK))
 
-    def terms(self) -> tuple[Ints, Ints, Flags]:
-        """For each input of each job in turn: the job, its place in `inputs`, and if it is read."""
-        jobs = self.jobs
-        job = np.repeat(np.arange(len(jobs)), jobs["inputs"])
-        within = ranks(jobs["inputs"])
-        exact = (jobs["op"] == _cpu.EQUAL) | (jobs["op"] == _cpu.PICK)
-        read = self.weights[jobs["first_weight"][job] + within] != 0
-        unweighted = exact & (np.bincount(job, read, len(jobs)) == 0)
-        read |= unweighted[job] & (within == jobs["inputs"][job] - 1)
-        return job, jobs["first_input"][job] + within, read
+    def table(self) -> _cpu.Table:
+        return _cpu.Table(self.jobs, self.inputs, self.weights, self.masks)
 
 
 class Fault(NamedTuple):

@@ -16,6 +16,7 @@ from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.blending.conflicts import conflicts
 from ckpt_fast.blending.plan import line_up
 from ckpt_fast.dtypes import Floats
+from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
@@ -179,7 +180,7 @@ def _measure(pairing: Pairing, result: Comparison) -> None:
     rows = np.flatnonzero(usable)
     shared = ours.take(rows.tolist())
     layout = line_up(shared, [ours, theirs], [rows, pairing.rows[rows]], [])
-    surveyor = Surveyor(layout.stores, Settings(streaming=True))
+    surveyor = Surveyor(Host(layout.stores, Settings(streaming=True)))
     gram = surveyor.statistics(layout.inputs, layout.lengths).gram(relative=True)
     layout.check_files()
     sums = np.column_stack([gram[:, 0, 0], gram[:, 0, 1], gram[:, 1, 1]])

@@ -13,6 +13,7 @@ import numpy as np
 from ckpt_fast import dtypes
 from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.engine import tables
+from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.reading import Stored
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
@@ -96,7 +97,7 @@ def _totals(tensors: Iterable[tuple[str, dict[str, Any]]]) -> dict[str, dict[str
 def _statistics(catalog: Catalog) -> list[tuple[float | None, ...]]:
     results: list[tuple[float | None, ...]] = [(None,) * len(STATISTICS)] * len(catalog)
     floats = np.flatnonzero(dtypes.IS_FLOAT[catalog.dtypes])
-    surveyor = Surveyor(catalog.stores, Settings(streaming=True))
+    surveyor = Surveyor(Host(catalog.stores, Settings(streaming=True)))
     summary = surveyor.statistics(
         tables.operands_of(catalog)[floats, None], catalog.counts[floats]
     ).summary()

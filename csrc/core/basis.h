@@ -1,8 +1,6 @@
 // The weights that an interpolating B-spline gives its anchors at a point.
 #pragma once
 
-#include <cstring>
-
 #include "core/table.h"
 
 namespace ckpt {

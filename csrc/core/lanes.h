@@ -2,9 +2,6 @@
 // to and from memory. Scalar is the one-lane case; cpu/vectors.h has the rest.
 #pragma once
 
-#include <cstring>
-#include <type_traits>
-
 #include "core/table.h"
 
 // Each instruction set compiles these templates in a namespace of its own. Otherwise the linker

@@ -1,40 +1,123 @@
-// One launch of the GPU kernel, as Python describes it. Every address is on the device.
+// A job table as the GPU reads it, and one launch over it. cpu/gpu_table.h writes both.
 #pragma once
 
 #include "core/mix.h"
+#include "core/statistics.h"
+
+// Every kernel; cuda/kernels.h defines them. The sums of one dtype are in the order of Dtype.
+#define CKPT_KERNELS(X) \
+  X(follow_curve)       \
+  X(copy_bytes)         \
+  X(sum_f32)            \
+  X(sum_bf16)           \
+  X(sum_f16)            \
+  X(sum_e4m3)           \
+  X(sum_e5m2)           \
+  X(sum_any)            \
+  X(sum_sparse)         \
+  X(sum_wide)           \
+  X(gram)               \
+  X(weigh)              \
+  X(count)              \
+  X(locate)
 
 namespace ckpt {
 
-constexpr int kBlockThreads = 256;
-constexpr int kBlockElements = 16384;
+#define CKPT_ENUMERATOR(name) name,
+enum class Kernel : int64_t { CKPT_KERNELS(CKPT_ENUMERATOR) };
+#undef CKPT_ENUMERATOR
+#define CKPT_NAME(name) #name,
+constexpr const char* kKernelNames[] = {CKPT_KERNELS(CKPT_NAME)};
+#undef CKPT_NAME
+constexpr int kKernelCount = sizeof kKernelNames / sizeof *kKernelNames;
 
-// The thread block's share of a job: kBlockElements of it, the `chunk`th such.
+constexpr int kBlockThreads = 256;
+constexpr int kBlockWarps = kBlockThreads / kSumLanes;
+constexpr int kBlockElements = 16384;  // for a thread block that mixes
+constexpr int kFewInputs = 5;          // the most that the sums of one dtype take
+
+// A thread block's share of a job: the `chunk`th run of its elements.
 struct BlockTask {
   int32_t job;
   int32_t chunk;
 };
 
-struct Launch {
-  uint64_t jobs;     // Job[], each out.offset being an address
-  uint64_t inputs;   // Tensor[]
-  uint64_t weights;  // double[]
-  uint64_t masks;    // Mask[], or 0
-  uint64_t tasks;    // BlockTask[blocks]
-  uint64_t faults;   // Fault[job_count + 1]; the last is set if t is out of range
-  int64_t job_count;
-  int64_t blocks;
-  int32_t general;  // some job is sparse or has an fp64 operand
-
-  // With anchors > 0, jobs whose first_weight is 0 take their weights from this spline at t.
-  int32_t anchors;
-  int32_t order;
-  int32_t extrapolate;
-  uint64_t spline;     // double[]: at, knots, inverse
-  uint64_t t_address;  // of a float of dtype t_dtype; if 0, `t` is used
-  double t;
-  int64_t t_dtype;
+// An input that is read, in the one access that a thread needs to learn of it.
+struct alignas(16) Term {
+  const char* data;
+  float weight;
+  int16_t dtype;
+  int16_t input;  // its place among the job's
 };
 
-static_assert(sizeof(Tensor) == 16, "engine/cuda/packing.py lays these out");
+struct GpuJob {
+  Mix mix;
+  int64_t start, count;
+  Term* terms;    // with room for every input
+  bool on_curve;  // its weights are the curve's at t
+
+  // The rest follows from the above; see `plan`.
+  bool aligned;  // element `start` of every tensor is, to 16 bytes
+  bool skipped;  // t is out of range
+  int32_t term_count;
+};
+
+CKPT_INLINE bool is_aligned(const char* tensor, int32_t dtype, int64_t index) {
+  return (uint64_t(tensor) + index * item_size(dtype)) % 16 == 0;
+}
+
+// Once for each job, and never in the kernels that move the bytes: on the host, or for weights that
+// depend on t, in follow_curve.
+CKPT_INLINE void plan(GpuJob& job) {
+  Mix& mix = job.mix;
+  classify(mix);
+  job.aligned = is_aligned(mix.out, mix.out_dtype, job.start);
+  job.term_count = 0;
+  for_each_read(mix.op, mix.weights, mix.size, [&](int k) {
+    const Tensor input = mix.inputs[k];
+    job.aligned &= is_aligned(input.data, input.dtype, job.start);
+    job.terms[job.term_count++] = {input.data, float(mix.weights[k]), int16_t(input.dtype),
+                                   int16_t(k)};
+  });
+}
+
+// Every address is on the device.
+struct Launch {
+  int64_t kernel;
+  int64_t blocks;
+  uint64_t jobs;  // GpuJob[job_count]
+  int64_t job_count;
+  uint64_t tasks;   // BlockTask[blocks]
+  uint64_t faults;  // Fault[job_count + 1]; the last is set if t is out of range
+
+  // For follow_curve.
+  uint64_t spline;   // double[]: at, knots, inverse
+  uint64_t weights;  // double[anchors], where the jobs on the curve find theirs
+  int32_t anchors;
+  int32_t order;
+  int64_t extrapolate;
+  double t;
+  uint64_t t_address;  // of a float of dtype t_dtype; if 0, `t` is used
+  int64_t t_dtype;
+
+  // For the statistics, as in cpu/survey.h.
+  uint64_t ranges;   // Range[job_count]
+  uint64_t results;  // matrices, Masses, Bins or Cuts
+  uint64_t above;
+  int32_t width;  // of a matrix or a histogram
+  int32_t relative;
+};
+
+template <class T>
+CKPT_INLINE T* at_address(uint64_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// How many numbers a launch's `spline` has.
+CKPT_INLINE int spline_size(int anchors, int order) {
+  return 2 * anchors + order + 1 + (order < 2 ? 0 : anchors * anchors);
+}
+
+CKPT_INLINE int64_t pair_count(int inputs) { return int64_t{inputs} * (inputs + 1) / 2; }
 
 }  // namespace ckpt

@@ -1,7 +1,7 @@
 // The job table: the plain data that Python hands to every back end.
 #pragma once
 
-#include <cstdint>
+#include "core/standard.h"
 
 #ifdef __CUDACC__
 #define CKPT_INLINE __host__ __device__ __forceinline__
@@ -50,6 +50,10 @@ struct Job {
   int64_t group;
 };
 
+CKPT_INLINE bool advance_together(const Job& a, const Job& b) {
+  return a.group == b.group && a.start == b.start && a.count == b.count;
+}
+
 // A place in the ranking of a delta's elements, largest first and then lowest index first. Above it
 // are greater magnitudes, and equal ones before `index`. A negative magnitude means no cut.
 struct Cut {
@@ -88,7 +92,7 @@ CKPT_INLINE Fault make_fault(int64_t element, int input, FaultKind kind) {
 
 CKPT_INLINE Fault earlier(Fault a, Fault b) { return a < b ? a : b; }
 
-CKPT_INLINE int item_size(int32_t dtype) {
+CKPT_INLINE constexpr int item_size(int32_t dtype) {
   return dtype == kF64 ? 8 : dtype == kF32 ? 4 : dtype <= kF16 ? 2 : 1;
 }
 

@@ -1,45 +1,30 @@
-// The `ckpt_fast._cpu` module. It takes addresses and never includes torch, so one build serves
-// every torch release.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+// The `ckpt_fast._cpu` module: passes over a table, splines and memory.
+#include "cpu/bindings.h"
 
 #include <optional>
 
-#include "core/launch.h"
 #include "cpu/memory.h"
 #include "cpu/run.h"
 #include "cpu/spline.h"
 #include "cpu/survey.h"
 
-namespace py = pybind11;
 using namespace pybind11::literals;
 
 namespace ckpt {
 namespace {
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
-
 // Everything that one pass over a job table needs, checked and ready to use without the GIL.
 class Pass {
  public:
-  Pass(Array<Job> jobs, Array<Operand> inputs, Array<double> weights, Array<Mask> masks,
-       Array<Extent> extents, const std::vector<std::tuple<int32_t, std::string, bool>>& files,
-       const std::string& isa, int threads, std::optional<py::function> progress)
-      : table{jobs.data(), jobs.size(), inputs.data(), weights.data(),
-              masks.size() == inputs.size() ? masks.data() : nullptr},
+  Pass(const OwnedTable& owned, Array<Extent> extents,
+       const std::vector<std::tuple<int32_t, std::string, bool>>& files, const std::string& isa,
+       int threads, std::optional<py::function> progress)
+      : table(owned.table),
         stores(extents.data(), extents.size(), specs(files)),
         kernels(kernels_for(isa)),
-        owners_(py::make_tuple(jobs, inputs, weights, masks, extents)),
+        owned_(owned),
+        extents_(extents),
         progress_(std::move(progress)) {
-    for (const Job* job = table.jobs; job < table.jobs + table.size; ++job) {
-      const bool fits = job->inputs >= 1 && job->inputs <= kMaxInputs && job->start >= 0 &&
-                        job->count >= 0 && job->first_input >= 0 && job->first_weight >= 0 &&
-                        job->first_input <= inputs.size() - job->inputs &&
-                        job->first_weight <= weights.size() - job->inputs;
-      if (!fits) throw std::out_of_range("a job reaches outside its table");
-    }
     crew.threads = threads;
     crew.poll = [this](double done) {
       const py::gil_scoped_acquire gil;
@@ -75,7 +60,8 @@ class Pass {
     return result;
   }
 
-  py::object owners_;
+  OwnedTable owned_;
+  py::object extents_;
   std::optional<py::function> progress_;
 };
 
@@ -150,11 +136,7 @@ void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Masses, whole, kept);
   PYBIND11_NUMPY_DTYPE(Range, slot, low, high, shift);
   PYBIND11_NUMPY_DTYPE(Bin, count, bits);
-  PYBIND11_NUMPY_DTYPE(BlockTask, job, chunk);
-  PYBIND11_NUMPY_DTYPE(Launch, jobs, inputs, weights, masks, tasks, faults, job_count, blocks,
-                       general, anchors, order, extrapolate, spline, t_address, t, t_dtype);
-  module.attr("BLOCK_TASK") = py::dtype::of<BlockTask>();
-  module.attr("LAUNCH") = py::dtype::of<Launch>();
+  module.attr("MASSES") = py::dtype::of<Masses>();
   module.attr("CUT") = py::dtype::of<Cut>();
   module.attr("MASK") = py::dtype::of<Mask>();
   module.attr("SUMMARY") = py::dtype::of<Summary>();
@@ -182,11 +164,14 @@ void bind_table(py::module_& module) {
       {"UNEQUAL", kUnequal},
       {"FAULT_INPUT_SHIFT", kFaultInputShift},
       {"FAULT_ELEMENT_SHIFT", kFaultElementShift},
-      {"BLOCK_ELEMENTS", kBlockElements},
+      {"STATISTICS_BLOCK", kStatisticsBlock},
+      {"MAX_BINS", kMaxBins},
       {"MAX_INPUTS", kMaxInputs},
   };
   for (const auto& [name, value] : constants) module.attr(name) = value;
   module.attr("NO_FAULT") = kNoFault;
+  py::class_<OwnedTable>(module, "Table")
+      .def(py::init<Array<Job>, Array<Operand>, Array<double>, Array<Mask>>());
 }
 
 void bind_passes(py::module_& module) {
@@ -196,7 +181,7 @@ void bind_passes(py::module_& module) {
     return names;
   });
   py::class_<Pass>(module, "Pass")
-      .def(py::init<Array<Job>, Array<Operand>, Array<double>, Array<Mask>, Array<Extent>,
+      .def(py::init<const OwnedTable&, Array<Extent>,
                     const std::vector<std::tuple<int32_t, std::string, bool>>&, const std::string&,
                     int, std::optional<py::function>>())
       .def("mix", &mix, "strict"_a)
@@ -246,4 +231,6 @@ PYBIND11_MODULE(_cpu, module) {
   ckpt::bind_passes(module);
   ckpt::bind_spline(module);
   ckpt::bind_memory(module);
+  ckpt::bind_staging(module);
+  ckpt::bind_watch(module);
 }

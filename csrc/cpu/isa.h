@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/mix.h"
+#include "core/statistics.h"
 
 // Compiles the functions up to CKPT_END_TARGET for the named processor features.
 #define CKPT_PRAGMA(text) _Pragma(#text)
@@ -22,22 +23,12 @@
 
 namespace ckpt {
 
-constexpr int kSumLanes = 32;
 constexpr int kGramTile = 256;
 
 // All but `nans` are over the finite elements.
 struct Summary {
   double min, max, sum, squares;
   int64_t nans, finite;
-};
-
-struct Masses {
-  double whole, kept;
-};
-
-struct Bin {
-  int64_t count;
-  int64_t bits;  // the OR of the offsets counted, which shows when they are all one value
 };
 
 struct Kernels {

@@ -11,21 +11,6 @@ constexpr int64_t kMinChunk = 2048;
 // Disks want larger pieces than caches do.
 constexpr int64_t kWriteBytes = 1 << 20, kWriteBufferBytes = 8 << 20;
 
-void check(const Job& job, const Table& table, const Stores& stores) {
-  if (job.out.store >= 0) stores.check(job.out, job.start, job.count);
-  if (is_sparse(job.op) && (!table.masks || table.weights[job.first_weight] != 1)) {
-    throw std::invalid_argument("a sparse job needs masks, and a base of weight one");
-  }
-  for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
-    const Operand& input = table.inputs[job.first_input + k];
-    stores.check(input, job.start, job.count);
-    if (is_exact(job.op) != (input.dtype == kBytes) ||
-        is_exact(job.op) != (job.out.dtype == kBytes)) {
-      throw std::invalid_argument("a job's dtypes do not suit its operation");
-    }
-  });
-}
-
 // The bytes that one element of a group brings into the cache: each input once, and one output.
 int64_t bytes_per_element(const Table& table, int64_t first_job, int64_t last_job,
                           std::vector<Operand>& inputs) {
@@ -56,9 +41,8 @@ Schedule::Schedule(const Table& table, const Stores& stores, bool whole_jobs) {
   for (int64_t first = 0, last; first < table.size; first = last) {
     const Job& head = table.jobs[first];
     for (last = first; last < table.size; ++last) {
-      const Job& job = table.jobs[last];
-      if (job.group != head.group || job.start != head.start || job.count != head.count) break;
-      check(job, table, stores);
+      if (!advance_together(head, table.jobs[last])) break;
+      check_job(table.jobs[last], table, stores);
     }
     if (head.count == 0) continue;
     const int64_t width = bytes_per_element(table, first, last, inputs);

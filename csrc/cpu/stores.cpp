@@ -63,6 +63,21 @@ void Stores::check(const Operand& operand, int64_t start, int64_t count) const {
   }
 }
 
+void check_job(const Job& job, const Table& table, const Stores& stores) {
+  if (job.out.store >= 0) stores.check(job.out, job.start, job.count);
+  if (is_sparse(job.op) && (!table.masks || table.weights[job.first_weight] != 1)) {
+    throw std::invalid_argument("a sparse job needs masks, and a base of weight one");
+  }
+  for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
+    const Operand& input = table.inputs[job.first_input + k];
+    stores.check(input, job.start, job.count);
+    if (is_exact(job.op) != (input.dtype == kBytes) ||
+        is_exact(job.op) != (job.out.dtype == kBytes)) {
+      throw std::invalid_argument("a job's dtypes do not suit its operation");
+    }
+  });
+}
+
 // Repeats pread or pwrite until all the bytes have moved.
 template <class Call, class Byte>
 static void transfer(Call call, int descriptor, const std::string& path, Byte* data, int64_t size,

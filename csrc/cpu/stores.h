@@ -66,6 +66,9 @@ class Stores {
   std::atomic<int> kept_open_{0};
 };
 
+// Throws unless a job's operands lie inside their stores, and suit its operation.
+void check_job(const Job& job, const Table& table, const Stores& stores);
+
 // Memory for one thread's current chunk, aligned to a page and reused for the next.
 class Scratch {
  public:

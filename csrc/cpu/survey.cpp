@@ -21,7 +21,7 @@ void Survey::visit(bool whole_jobs, MakeVisitor make_visitor) const {
 
 template <class Visit>
 void Survey::for_each_tile(const Mix& mix, int64_t begin, int64_t end, Visit visit) const {
-  constexpr int64_t kTile = 1024;
+  constexpr int64_t kTile = kMassTile;
   alignas(64) uint32_t magnitudes[kTile];
   for (int64_t tile = begin; tile < end; tile += kTile) {
     const int size = int(std::min(kTile, end - tile));

@@ -9,11 +9,6 @@
 
 namespace ckpt {
 
-// Counts the magnitudes from `low` to `high` into histogram `slot`, 2^shift of them to a bin.
-struct Range {
-  int64_t slot, low, high, shift;
-};
-
 struct Histograms {
   Bin* bins;       // [slots][width]
   int64_t* above;  // [slots], the magnitudes past each range

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/kernel.h"
+#include "cuda/enqueue.h"
 
 PYBIND11_MODULE(_cuda, module) {
   module.attr("SOURCE_DIGEST") = uint64_t{CKPT_SOURCE_DIGEST};

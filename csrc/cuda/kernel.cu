@@ -1,50 +1,35 @@
+// The kernels' entry points, which both nvcc and NVRTC compile; and for nvcc, their launch.
+#include "cuda/kernels.h"
+
+#define CKPT_ENTRY_POINT(name)                                                      \
+  extern "C" __global__ void __launch_bounds__(ckpt::kBlockThreads,                 \
+                                               ckpt::bodies::name::kResidentBlocks) \
+      ckpt_##name(const ckpt::Launch launch) {                                      \
+    __shared__ ckpt::bodies::name::Shared shared;                                   \
+    ckpt::bodies::name::run(launch, blockIdx.x, shared);                            \
+  }
+CKPT_KERNELS(CKPT_ENTRY_POINT)
+
+#ifndef __CUDACC_RTC__
 #include <cuda_runtime.h>
 
-#include "cuda/body.h"
-#include "cuda/kernel.h"
+#include "cuda/enqueue.h"
 
-namespace ckpt {
-namespace {
-
-// The most blocks to a multiprocessor whose share of its registers holds the plain kernel.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-constexpr int kPlainBlocks = 3;
-#else
-constexpr int kPlainBlocks = 4;
-#endif
-
-template <bool General>
-__global__ void __launch_bounds__(kBlockThreads, General ? 1 : kPlainBlocks)
-    mix_kernel(const Launch launch) {
-  __shared__ BlockPlan plan;
-  extern __shared__ double room[];
-  if (threadIdx.x == 0) plan_block(launch, blockIdx.x, plan, room);
-  __syncthreads();
-  const Fault fault = run_thread<General>(plan, threadIdx.x);
-  if (fault != kNoFault) {
-    atomicMin(reinterpret_cast<unsigned long long*>(launch.faults) + plan.fault_slot, fault);
-  }
-}
-
-}  // namespace
-
-const char* enqueue(const Launch& launch, int device, void* stream) {
-  if (launch.blocks == 0) return nullptr;
-  if (launch.blocks > INT32_MAX) return "too many blocks for one launch";
+const char* ckpt::enqueue(const Launch& launch, int device, void* stream) {
+#define CKPT_ADDRESS(name) ckpt_##name,
+  static void (*const kKernels[])(Launch) = {CKPT_KERNELS(CKPT_ADDRESS)};
   // Since CUDA 12, setting a device creates its context. The caller has made `device` current and
   // will switch back; this only binds its context, which our own runtime may not have seen yet.
   cudaError_t status = cudaSetDevice(device);
   if (status == cudaSuccess) {
     Launch argument = launch;
     void* arguments[] = {&argument};
-    const auto kernel = launch.general ? mix_kernel<true> : mix_kernel<false>;
     // Unlike cudaGetLastError after <<<>>>, this does not pick up what torch left unread.
-    status = cudaLaunchKernel(kernel, dim3(unsigned(launch.blocks)), dim3(kBlockThreads), arguments,
-                              spline_room(launch) * sizeof(double), cudaStream_t(stream));
+    status = cudaLaunchKernel(kKernels[launch.kernel], dim3(unsigned(launch.blocks)),
+                              dim3(kBlockThreads), arguments, 0, cudaStream_t(stream));
   }
   if (status == cudaSuccess) return nullptr;
   cudaGetLastError();  // or torch would report our failure as its own
   return cudaGetErrorString(status);
 }
-
-}  // namespace ckpt
+#endif

@@ -57,8 +57,9 @@ class Case {
     const Op ops[] = {kSum, kSum, kSum, kSum, kEqual, kPick, kDeltas, kElectedSum, kElectedMean};
     Job job{};
     job.op = ops[pick(9)];
-    job.inputs = 1 + pick(5);
-    job.start = pick(3) == 0 ? pick(70) : 0;
+    aligned_ = pick(2);  // the wide accesses of a GPU need every tensor to be
+    job.inputs = 1 + pick(8);
+    job.start = !aligned_ && pick(3) == 0 ? pick(70) : 0;
     job.count = job.op == kPick ? 1 + pick(8) : large ? 150000 + pick(999) : pick(700);
     job.first_input = job.first_weight = inputs.size();
     job.group = number;
@@ -85,7 +86,7 @@ class Case {
   }
 
   Operand add_store(int dtype, int64_t length) {
-    const int offset = pick(2) ? 16 : 1 + pick(17);
+    const int offset = aligned_ || pick(2) ? 16 : 1 + pick(17);
     stores.emplace_back(offset + length * item_size(dtype), char(0xa5));
     return {offset, int32_t(stores.size() - 1), dtype};
   }
@@ -112,6 +113,7 @@ class Case {
   }
 
   std::mt19937 random_;
+  bool aligned_ = false;
 };
 
 }  // namespace ckpt

@@ -1,14 +1,15 @@
-// Holds the GPU kernel's body to the CPU engine, bit for bit. UBSan checks its wide accesses for
-// alignment, which a GPU insists on.
+// Holds the GPU kernels' bodies to the CPU engine, bit for bit. UBSan checks their wide accesses
+// for alignment, which a GPU insists on.
 #include <cmath>
+#include <utility>
 
 #include "cases.h"
-#include "core/launch.h"
-#include "cpu/spline.h"
+#include "cpu/gpu_table.h"
+#include "cpu/survey.h"
 
 using namespace ckpt;
 
-extern "C" void emulate_launch(const Launch* launch);
+extern "C" void emulate_launch(const char* record);
 
 namespace {
 
@@ -17,63 +18,62 @@ uint64_t address_of(const std::vector<T>& values) {
   return reinterpret_cast<uintptr_t>(values.data());
 }
 
-std::vector<Fault> run_emulated(Case& data, Launch launch) {
-  const auto address = [&](const Operand& at) { return data.stores[at.store].data() + at.offset; };
-  std::vector<Tensor> inputs;
-  for (const Operand& input : data.inputs) {
-    inputs.push_back({address(input), input.dtype});
-    launch.general |= input.dtype == kF64;
+// `adjust` fills in what Python would add to each launch.
+template <class Adjust>
+std::vector<Fault> run_emulated(Case& data, const FittedSpline* curve, std::optional<Kernel> survey,
+                                Adjust adjust) {
+  const GpuTable table(data.table(), curve, survey);
+  const std::vector<Extent> extents = data.extents();
+  // The table is written in one place and read in another, as it is for a GPU.
+  std::vector<char> device(table.size());
+  std::vector<Launch> launches;
+  {
+    std::vector<char> host(table.size());
+    launches =
+        table.write(host.data(), address_of(device), Stores(extents.data(), extents.size(), {}));
+    std::copy(host.begin(), host.end(), device.begin());
   }
-  std::vector<Job> jobs = data.jobs;
-  std::vector<BlockTask> tasks;
-  for (size_t j = 0; j < jobs.size(); ++j) {
-    jobs[j].out.offset = reinterpret_cast<intptr_t>(address(jobs[j].out));
-    launch.general |= is_sparse(jobs[j].op) || jobs[j].out.dtype == kF64;
-    for (int64_t chunk = 0; chunk * kBlockElements < jobs[j].count; ++chunk) {
-      tasks.push_back({int32_t(j), int32_t(chunk)});
-    }
+  for (Launch& launch : launches) {
+    adjust(launch);
+    emulate_launch(reinterpret_cast<const char*>(&launch));
   }
-  std::vector<Fault> faults(jobs.size() + 1, kNoFault);
-  launch.jobs = address_of(jobs), launch.inputs = address_of(inputs);
-  launch.weights = address_of(data.weights), launch.masks = address_of(data.masks);
-  launch.tasks = address_of(tasks), launch.faults = address_of(faults);
-  launch.job_count = jobs.size(), launch.blocks = tasks.size();
-  emulate_launch(&launch);
-  return faults;
+  const auto* faults = reinterpret_cast<const Fault*>(device.data() + table.faults_offset());
+  return {faults, faults + data.jobs.size() + 1};
 }
 
-void check_against_the_cpu(Case expected, Case actual, const Launch& launch) {
+std::vector<Fault> mix_emulated(Case& data, const FittedSpline* curve, const float* t) {
+  return run_emulated(data, curve, std::nullopt, [&](Launch& launch) {
+    launch.t_address = reinterpret_cast<uintptr_t>(t), launch.t_dtype = kF32;
+  });
+}
+
+void check_against_the_cpu(Case expected, Case actual, const FittedSpline* curve = nullptr,
+                           const float* t = nullptr) {
   std::vector<Fault> faults = expected.run_on_cpu(*supported_isas()[0].kernels, 2);
   faults.push_back(kNoFault);
-  CHECK(run_emulated(actual, launch) == faults);
+  CHECK(mix_emulated(actual, curve, t) == faults);
   CHECK(actual.stores == expected.stores);
 }
 
 void test_spline_on_the_device(const Case& fresh, uint32_t seed) {
   const Job& job = fresh.jobs[0];
   if (job.inputs < 2 || (job.op != kSum && job.op != kPick)) return;
-  std::vector<double> at{0, 0.3, 0.6, 0.7, 1.1};
+  std::vector<double> at{0, 0.3, 0.6, 0.7, 0.8, 0.9, 1, 1.1};
   at.resize(job.inputs);
   const FittedSpline spline(at, seed % job.inputs);
-  std::vector<double> packed = at;
-  packed.insert(packed.end(), spline.knots.begin(), spline.knots.end());
-  packed.insert(packed.end(), spline.inverse.begin(), spline.inverse.end());
-  Launch launch{};
-  launch.anchors = job.inputs, launch.order = spline.order, launch.spline = address_of(packed);
 
   // In fp32, and so a little past the last anchor for every fourth seed.
   float t = float(at.back() * (seed % 4 + 1) / 4);
-  launch.t_address = reinterpret_cast<uintptr_t>(&t), launch.t_dtype = kF32;
   Case expected = fresh;
   const std::vector<double> weights = spline.weights(from_f32(spline.view(), t));
   CHECK(seed % 4 != 3 || weights.back() == 1);
   std::copy(weights.begin(), weights.end(), expected.weights.begin());
-  check_against_the_cpu(expected, fresh, launch);
+  check_against_the_cpu(expected, fresh, &spline, &t);
 
   for (const float outside : {-0.01f, 1.2f, NAN}) {
     t = outside;
     Case untouched = fresh;
-    CHECK(run_emulated(untouched, launch).back() != kNoFault || job.count == 0);
+    CHECK(mix_emulated(untouched, &spline, &t).back() != kNoFault);
     CHECK(untouched.stores == fresh.stores);
   }
 }
@@ -83,7 +83,61 @@ void test_unequal_bytes_give_the_same_fault(Case data) {
   const Job& job = data.jobs[0];
   if (job.op != kEqual || job.count == 0 || job.count > 1000) return;
   data.stores[0][data.inputs[0].offset + job.start + job.count / 2] ^= 1;
-  check_against_the_cpu(data, data, {});
+  check_against_the_cpu(data, data);
+}
+
+// Processors disagree on the bits of a computed NaN.
+bool same_numbers(const double* a, const double* b, size_t count) {
+  return std::equal(a, a + count, b, [](double x, double y) {
+    return memcmp(&x, &y, sizeof x) == 0 || (std::isnan(x) && std::isnan(y));
+  });
+}
+
+void test_statistics(Case data) {
+  data.jobs.resize(1);
+  Job& job = data.jobs[0];
+  if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return;
+  job.op = kSum, job.out = {0, -1, kF32};
+  data.weights.assign(data.weights.size(), 1);
+  const std::vector<Extent> extents = data.extents();
+  Stores stores(extents.data(), extents.size(), {});
+  const Table table = data.table();
+  const Crew crew{2, nullptr};
+  const Survey survey{table, stores, *supported_isas()[0].kernels, crew};
+  const int inputs = std::exchange(job.inputs, 2), relative = job.count % 2;
+
+  const std::vector<Range> ranges{{0, 0x3e000000, 0x3fffffff, 17}};
+  std::vector<Bin> bins(256), own_bins(256);
+  std::vector<int64_t> above(1), own_above(1);
+  survey.count(ranges.data(), {bins.data(), above.data(), 1, 256});
+  run_emulated(data, nullptr, Kernel::count, [&](Launch& launch) {
+    launch.ranges = address_of(ranges), launch.results = address_of(own_bins);
+    launch.above = address_of(own_above), launch.width = 256;
+  });
+  CHECK(memcmp(bins.data(), own_bins.data(), 256 * sizeof(Bin)) == 0 && above == own_above);
+
+  job.count = std::min<int64_t>(job.count, kStatisticsBlock - relative);
+  const auto measure = [&](Kernel kernel, auto& results) {
+    run_emulated(data, nullptr, kernel, [&](Launch& launch) {
+      launch.results = address_of(results), launch.relative = relative;
+    });
+  };
+  std::vector<Cut> cuts{{0x3f000000, 1 + job.count / 100}}, own_cuts = cuts;
+  survey.locate(cuts.data());
+  measure(Kernel::locate, own_cuts);
+  CHECK(cuts[0].index == own_cuts[0].index);
+
+  Masses masses;
+  std::vector<double> own(2);
+  survey.weigh(&masses);
+  measure(Kernel::weigh, own);
+  CHECK(same_numbers(&masses.whole, &own[0], 1) && same_numbers(&masses.kept, &own[1], 1));
+
+  job.inputs = inputs;
+  std::vector<double> sums(inputs * inputs), own_sums = sums;
+  survey.gram(relative, sums.data());
+  measure(Kernel::gram, own_sums);
+  CHECK(same_numbers(sums.data(), own_sums.data(), sums.size()));
 }
 
 }  // namespace
@@ -91,7 +145,8 @@ void test_unequal_bytes_give_the_same_fault(Case data) {
 int main() {
   for (uint32_t seed = 0; seed < 600; ++seed) {
     const Case fresh(seed);
-    check_against_the_cpu(fresh, fresh, {});
+    check_against_the_cpu(fresh, fresh);
+    test_statistics(fresh);
     test_spline_on_the_device(fresh, seed);
     test_unequal_bytes_give_the_same_fault(fresh);
   }

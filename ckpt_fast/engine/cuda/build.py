@@ -1,70 +1,57 @@
-"""Finds `_cuda`: the one built at install, the one cached from an earlier use, or a new build."""
+"""The ways to get the kernels, in the order in which they are tried. All compile one source."""
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from ckpt_fast.engine.cuda import toolchain
-from ckpt_fast.errors import DeviceError
+from ckpt_fast.engine.cuda import self_check, toolchain
+from ckpt_fast.engine.cuda.build_cache import built_once
+from ckpt_fast.engine.cuda.device import Gpu, Kernels
+from ckpt_fast.engine.cuda.driver import DriverKernels
+from ckpt_fast.engine.cuda.nvrtc import Nvrtc
+from ckpt_fast.errors import DeviceError, listing, unknown
 
-NO_NVCC = (
-    "nvcc was not found. Install the CUDA toolkit, of the major version in torch.version.cuda, and "
-    "put nvcc on PATH or set CUDA_HOME"
-)
-
-
-def installed() -> ModuleType | None:
-    """The module that setup.py built, unless it is absent or from other sources."""
-    try:
-        module = importlib.import_module("ckpt_fast._cuda")
-    except ImportError:
-        return None
-    return module if int(toolchain.source_digest(), 16) == module.SOURCE_DIGEST else None
-
-
-def cache_folder() -> Path:
+if TYPE_CHECKING:
     import torch
-    from torch.utils import cpp_extension
 
-    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST")
+
+def installed(device: torch.device) -> Kernels:
+    """The `_cuda` that setup.py built."""
+    try:
+        module: Any = importlib.import_module("ckpt_fast._cuda")
+    except ImportError as error:
+        raise DeviceError(str(error)) from None
+    if int(toolchain.source_digest(), 16) != module.SOURCE_DIGEST:
+        raise DeviceError("it was built from other sources")
+    return module
+
+
+def with_nvcc(device: torch.device) -> Kernels:
+    import torch
+
+    if (toolkit := toolchain.find_toolkit()) is None:
+        raise DeviceError("it is not on PATH, nor under CUDA_HOME")
     facts = (
-        toolchain.source_digest(),
+        toolkit,
+        (toolkit / "bin" / "nvcc").stat().st_mtime_ns,
         toolchain.nvcc_flags(),
-        arch_list,
+        [os.environ.get(name) for name in ("TORCH_CUDA_ARCH_LIST", "CC", "CXX")],
         torch.__version__,
         sys.version,
     )
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
-    return Path(root, f"ckpt_fast-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}")
+    return built_once("nvcc", facts, _import, lambda folder: _build_extension(toolkit, folder))
 
 
-def load() -> ModuleType:
-    if module := installed():
-        return module
-    folder = cache_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "building", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            return _cached(folder) or _compile(folder)
-    except DeviceError:
-        raise
-    except (OSError, RuntimeError, ImportError, ValueError) as error:
-        lines = str(error).strip().splitlines() or [repr(error)]
-        reason = next((line for line in lines if "error" in line or "fatal" in line), lines[-1])
-        raise DeviceError(f"the CUDA kernel did not build in {folder}: {reason}") from error
-
-
-def _cached(folder: Path) -> ModuleType | None:
+def _import(folder: Path) -> Any:
     spec = importlib.util.spec_from_file_location("_cuda", folder / "_cuda.so")
-    if not (folder / "done").exists() or spec is None or spec.loader is None:
+    if not os.path.exists(folder / "done") or spec is None or spec.loader is None:
         return None
     try:
         module = importlib.util.module_from_spec(spec)
@@ -74,19 +61,15 @@ def _cached(folder: Path) -> ModuleType | None:
     return module
 
 
-def _compile(folder: Path) -> ModuleType:
+def _build_extension(toolkit: Path, folder: Path) -> Any:
     from torch.utils import cpp_extension
 
-    toolkit = toolchain.find_toolkit()
-    if toolkit is None:
-        raise DeviceError(NO_NVCC)
-    print("ckpt_fast: compiling the CUDA kernel; this happens once", file=sys.stderr)
     # torch would wait forever on the lock file of a build that was killed. We hold a real lock.
-    for leftover in ("lock", "_cuda.so"):
+    for leftover in ("done", "lock", "_cuda.so"):
         (folder / leftover).unlink(missing_ok=True)
     root = toolchain.source_root()
     with toolchain.using(toolkit):
-        module: ModuleType = cpp_extension.load(
+        module = cpp_extension.load(
             "_cuda",
             [str(root / source) for source in toolchain.SOURCES],
             extra_cflags=toolchain.host_flags(),
@@ -97,3 +80,54 @@ def _compile(folder: Path) -> ModuleType:
         )
     (folder / "done").touch()
     return module
+
+
+def with_nvrtc(device: torch.device) -> Kernels:
+    import torch
+
+    if not torch.version.cuda:
+        raise DeviceError("this torch is not built for NVIDIA's CUDA")
+    major, minor = torch.cuda.get_device_capability(device)
+    image = nvrtc_image(Nvrtc(int(torch.version.cuda.partition(".")[0])), 10 * major + minor)
+    with torch.cuda.device(device):
+        return DriverKernels(image, device.index)
+
+
+def nvrtc_image(compiler: Nvrtc, capability: int) -> bytes:
+    target = compiler.target_for(capability)
+
+    # The driver trusts an image, so its file starts with a digest that shows any damage.
+    def read(folder: Path) -> bytes | None:
+        stored = (folder / "image").read_bytes() if os.path.exists(folder / "image") else b""
+        return stored[32:] if stored[:32] == hashlib.sha256(stored[32:]).digest() else None
+
+    def build(folder: Path) -> bytes:
+        image = compiler.compile(target)
+        (folder / "image").write_bytes(hashlib.sha256(image).digest() + image)
+        return image
+
+    return built_once("NVRTC", (compiler.version, target), read, build)
+
+
+BUILDS: dict[str, Callable[[torch.device], Kernels]] = {
+    "installed": installed,
+    "nvcc": with_nvcc,
+    "nvrtc": with_nvrtc,
+}
+
+
+def working_gpu(device: torch.device) -> Gpu:
+    """The device with the first build that runs on it and passes its check."""
+    chosen, reasons = os.environ.get("CKPT_FAST_CUDA_BUILD"), []
+    if chosen and chosen not in BUILDS:
+        raise unknown("CKPT_FAST_CUDA_BUILD", chosen, BUILDS)
+    for name in [chosen] if chosen else BUILDS:
+        try:
+            gpu = Gpu(device, BUILDS[name](device), name)
+            self_check.check(gpu)
+            return gpu
+        except (RuntimeError, OSError) as error:
+            if "out of memory" in str(error) and not isinstance(error, DeviceError):
+                raise  # no fault of the build's, and it may pass
+            reasons.append(f"{name}: {error}")
+    raise DeviceError(f"no build of the CUDA kernels works on {device}:{listing(reasons)}")

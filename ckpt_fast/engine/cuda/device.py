@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from types import ModuleType
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
+from ckpt_fast import _cpu
 from ckpt_fast.engine.tables import AnyStore, Records
 from ckpt_fast.errors import DeviceError
 from ckpt_fast.formats.tensors import is_plain
@@ -13,9 +16,20 @@ if TYPE_CHECKING:
     import torch
 
 
+class Kernels(Protocol):
+    """A build of the kernels, by nvcc or by NVRTC."""
+
+    def launch(self, record: bytes, device: int, stream: int, /) -> None:
+        """Queue a `Launch` of csrc/core/launch.h on the current device, or raise RuntimeError."""
+
+
 class Gpu:
-    def __init__(self, device: torch.device, module: ModuleType) -> None:
-        self.device, self._module = device, module
+    """Without `kernels` it can only copy, which is all that the CPU route needs."""
+
+    def __init__(
+        self, device: torch.device, kernels: Kernels | None = None, build: str = ""
+    ) -> None:
+        self.device, self.kernels, self.build = device, kernels, build
 
     def address_of(self, store: AnyStore) -> int:
         """0 unless the store's bytes lie in order on this device."""
@@ -49,34 +63,45 @@ class Gpu:
     def current_stream(self) -> Stream:
         import torch
 
-        return Stream(self, torch.cuda.current_stream(self.device))
+        return Stream(self, torch.cuda.current_stream(self.device.index))
+
+    def synchronize(self) -> None:
+        """Wait for every stream, since a graph may be replayed on one that we never saw."""
+        import torch
+
+        torch.cuda.synchronize(self.device)
 
 
 class Stream:
     def __init__(self, gpu: Gpu, stream: torch.cuda.Stream) -> None:
         self._gpu, self._stream = gpu, stream
+        self.handle: int = stream.cuda_stream
 
     def wait_for(self, other: Stream) -> None:
         self._stream.wait_stream(other._stream)
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    def copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Queue a copy to each target from its source."""
         import torch
 
         # The buffers may have been made in inference mode, and be used outside it.
         with (
-            torch.cuda.device(self._gpu.device),
+            torch.cuda.device(self._gpu.device.index),
             torch.cuda.stream(self._stream),
             torch.inference_mode(),
         ):
-            target.copy_(source, non_blocking=True)
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
 
-    def launch(self, record: Records) -> None:
+    def launch(self, records: Iterable[bytes]) -> None:
         import torch
 
-        device = self._gpu.device
+        device, kernels = self._gpu.device, self._gpu.kernels
+        assert kernels is not None
         try:
-            with torch.cuda.device(device):
-                self._gpu._module.launch(record.tobytes(), device.index, self._stream.cuda_stream)
+            with torch.cuda.device(index := device.index):
+                for record in records:
+                    kernels.launch(record, index, self.handle)
         except RuntimeError as error:
             raise DeviceError(f"the CUDA kernel did not start on {device}: {error}") from None
 
@@ -87,6 +112,21 @@ class Stream:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    @property
-    def handle(self) -> int:
-        return int(self._stream.cuda_stream)
+
+def is_capturing() -> bool:
+    """Whether work on the current stream is going into a CUDA graph, where nothing may wait."""
+    import torch
+
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def extents_on(gpu: Gpu, stores: Sequence[AnyStore]) -> Records:
+    """The address and size of each store on the device; both 0 if a kernel cannot address it."""
+    extents = np.zeros(len(stores), _cpu.EXTENT)
+    extents["address"] = addresses = [*map(gpu.address_of, stores)]
+    extents["size"] = [store.nbytes if at else 0 for store, at in zip(stores, addresses)]  # type: ignore[union-attr]
+    return extents
+
+
+def as_records(launches: Records) -> list[bytes]:
+    return [launch.tobytes() for launch in launches]

@@ -8,8 +8,7 @@ import numpy as np
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.engine import tables
-from ckpt_fast.engine.cuda.device import Gpu
-from ckpt_fast.engine.cuda.packing import PackedTable
+from ckpt_fast.engine.cuda.device import Gpu, as_records, extents_on, is_capturing
 from ckpt_fast.engine.tables import Fault, Work
 
 if TYPE_CHECKING:
@@ -19,40 +18,46 @@ if TYPE_CHECKING:
 class Resident:
     def __init__(self, gpu: Gpu, work: Work, spline: _cpu.Spline, extrapolate: bool) -> None:
         self._gpu, self._work = gpu, work
-        self._table = PackedTable(work, spline)
-        self._host, self._device = gpu.pinned(self._table.size), gpu.allocate(self._table.size)
-        addresses = np.array([*map(gpu.address_of, work.stores), 0], dtype=np.int64)
-        self._launch = self._table.write(self._host.numpy(), self._device.data_ptr(), addresses)
-        self._launch["extrapolate"] = extrapolate
+        table = _cpu.GpuTable(work.table(), spline)
+        self._host, self._device = gpu.pinned(table.size), gpu.allocate(table.size)
+        self._faults = slice(table.faults_offset, table.faults_offset + 8 * (len(work.jobs) + 1))
+        extents = extents_on(gpu, work.stores)
+        launches = table.write(self._host.numpy(), self._device.data_ptr(), extents)
+        # The first launch finds the weights at t, and is the only one that changes.
+        self._follow, self._sums = launches[0], as_records(launches[1:])
+        self._follow["extrapolate"] = extrapolate
         stream = gpu.current_stream()
-        stream.copy(self._device, self._host)
+        stream.copy([(self._device, self._host)])
         stream.synchronize()  # so that a step may go on any stream
-        self._streams = {stream.handle: stream}
+        self._streams: set[int] = set()
+        self.captured = False  # a CUDA graph may run it again, at any time
 
     def step(self, t: float | torch.Tensor) -> None:
-        """One launch on the current stream. It never waits, so a CUDA graph can capture it."""
-        launch, stream = self._launch, self._gpu.current_stream()
+        """Queue the work on the current stream. It never waits, so a CUDA graph can capture it."""
+        follow, stream = self._follow, self._gpu.current_stream()
         if isinstance(t, float):
-            launch["t"], launch["t_address"] = t, 0
+            follow["t"], follow["t_address"] = t, 0
         else:
-            launch["t_address"], launch["t_dtype"] = t.data_ptr(), dtypes.float_dtype(t.dtype).code
+            follow["t_address"], follow["t_dtype"] = t.data_ptr(), dtypes.float_dtype(t.dtype).code
         if stream.handle not in self._streams:
-            self._streams[stream.handle] = stream
+            self._streams.add(stream.handle)
             for store in (self._device, *self._work.stores):
                 if self._gpu.address_of(store):
                     stream.keep_alive(store)  # type: ignore[arg-type]
-        stream.launch(launch)
+        self.captured = self.captured or is_capturing()
+        stream.launch([follow.tobytes(), *self._sums])
 
     def take_faults(self, strict: bool) -> tuple[Fault | None, bool]:
         """Wait; then give the first fault since the last call, and whether a t was out of range."""
-        stream, region = self._gpu.current_stream(), slice(self._table.faults_offset, None)
-        for earlier in self._streams.values():
-            stream.wait_for(earlier)
-        stream.copy(self._host[region], self._device[region])
+        self._gpu.synchronize()
+        stream = self._gpu.current_stream()
+        host, device = self._host[self._faults], self._device[self._faults]
+        stream.copy([(host, device)])
         stream.synchronize()
-        flags = self._table.faults(self._host.numpy())
+        flags = host.numpy().view(np.uint64)
         found = tables.first_fault(self._work, flags[:-1], strict), bool(flags[-1] != _cpu.NO_FAULT)
-        flags[:] = _cpu.NO_FAULT
-        stream.copy(self._device[region], self._host[region])
-        stream.synchronize()
+        if (flags != _cpu.NO_FAULT).any():
+            flags[:] = _cpu.NO_FAULT
+            stream.copy([(device, host)])
+            stream.synchronize()
         return found

@@ -1,52 +1,108 @@
-"""A small comparison with the CPU engine, which a CUDA build must pass before it is used."""
+"""A small comparison with the CPU engine, which a build of the kernels must pass before it is used."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt_fast import _cpu
+from ckpt_fast import _cpu, dtypes
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.cuda.device import Gpu
+from ckpt_fast.engine.cuda.resident import Resident
 from ckpt_fast.engine.cuda.streaming import Streamer
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import Work
+from ckpt_fast.engine.statistics import Surveyor
+from ckpt_fast.engine.tables import AnyStore, Bytes, Records, Work
 from ckpt_fast.errors import DeviceError
 
-_LENGTH = 2003
-_ROOM = 8 * 2048  # bytes for each operand
+if TYPE_CHECKING:
+    import torch
+
+_LENGTH = 1003
+_ROOM = 8 * 1024  # bytes for each operand
+_MOST_INPUTS = 6
+_FLOATS = [dtype.code for dtype in dtypes.FLOATS]
+_UNCHECKED = Settings(check_finite=False)
 
 
 def check(gpu: Gpu) -> None:
-    # The kernel has one build for plain fp32 sums and one for everything.
-    for codes, op in (
-        ((1, 2, 3, 4, 5), _cpu.SUM),
-        ((0, 1, 2), _cpu.SUM),
-        ((1, 2), _cpu.ELECTED_MEAN),
-    ):
-        for strict in (False, True):
-            settings = Settings(check_finite=strict)
-            ours, theirs = _sample(codes, op), _sample(codes, op)
-            same = Streamer(gpu, ours.stores, settings).mix(ours) == Host(
-                theirs.stores, settings
-            ).mix(theirs)
-            if not same or not (strict or np.array_equal(ours.stores[1], theirs.stores[1])):  # type: ignore[arg-type]
-                raise DeviceError(f"the CUDA kernel disagrees with the CPU engine on {gpu.device}")
+    arbitrary = np.random.default_rng(0).integers(0, 256, _MOST_INPUTS * _ROOM, dtype=np.uint8)
+    # With this bit clear every float is below 2. The rest has infinities and NaN among it.
+    ordinary = arbitrary & np.uint8(0xBF)
+    mixed = np.where(np.arange(len(arbitrary)) // 256 % 4 == 1, arbitrary, ordinary)
+    on_device = _upload(gpu, ordinary)
+    passes = (
+        _sums_agree(gpu, mixed)
+        and _curves_agree(gpu, ordinary, on_device)
+        and _statistics(Streamer(gpu, [on_device], _UNCHECKED))
+        == _statistics(Host([ordinary], _UNCHECKED))
+    )
+    if not passes:
+        raise DeviceError(f"it disagrees with the CPU engine on {gpu.device}")
 
 
-def _sample(codes: tuple[int, ...], op: int) -> Work:
-    """Every pair of the dtypes, on arbitrary bits: subnormals, infinities and NaN among them."""
-    pairs = np.array([(source, target) for source in codes for target in codes])
-    noise = np.random.default_rng(0).integers(0, 256, 3 * _ROOM, dtype=np.uint8)
-    results = np.zeros(len(pairs) * _ROOM, dtype=np.uint8)
-    inputs = tables.operands(0, np.arange(3) * _ROOM, pairs[:, :1]).reshape(-1)
-    outputs = tables.operands(1, np.arange(len(pairs)) * _ROOM, pairs[:, 1])
-    jobs = tables.uniform_jobs(outputs, _LENGTH, 3, op)
-    work = Work([noise, results], jobs, inputs, np.array([1, 0.3, -0.3]))
-    if op == _cpu.SUM:
-        return work
-    masks = np.zeros(len(inputs), _cpu.MASK)
+def _upload(gpu: Gpu, values: Bytes) -> torch.Tensor:
+    host, device, stream = gpu.pinned(len(values)), gpu.allocate(len(values)), gpu.current_stream()
+    host.numpy()[:] = values
+    stream.copy([(device, host)])
+    stream.synchronize()
+    return device
+
+
+def _masks(count: int) -> Records:
+    masks = np.zeros(count, _cpu.MASK)
     masks["drop"]["magnitude"], masks["drop_below"], masks["scale"] = -1, 2**30, 1.5
-    return replace(work, masks=masks)
+    return masks
+
+
+def _sample(noise: AnyStore, width: int, op: int = _cpu.SUM) -> Work:
+    """A job from each dtype to each other. Its results are in store 1."""
+    codes = [_cpu.BYTES] if op == _cpu.PICK else _FLOATS
+    pairs = np.array([(source, target) for source in codes for target in codes])
+    inputs = tables.operands(0, np.arange(width) * _ROOM, pairs[:, :1]).reshape(-1)
+    outputs = tables.operands(1, np.arange(len(pairs)) * _ROOM, pairs[:, 1])
+    return Work(
+        [noise, np.zeros(len(pairs) * _ROOM, dtype=np.uint8)],
+        tables.uniform_jobs(outputs, _LENGTH, width, op),
+        inputs,
+        np.array([1, 0.3, -0.3, 0.2, -0.2, 0.1][:width]),
+        _masks(len(inputs) if op >= _cpu.DELTAS else 0),
+    )
+
+
+def _sums_agree(gpu: Gpu, noise: Bytes) -> bool:
+    # Each number of inputs has code of its own.
+    sums = [(width, _cpu.SUM) for width in range(1, _MOST_INPUTS + 1)]
+    for width, op in [(2, _cpu.PICK), *sums, (3, _cpu.ELECTED_MEAN)]:
+        ours, theirs = _sample(noise, width, op), _sample(noise, width, op)
+        Streamer(gpu, ours.stores, _UNCHECKED).mix(ours)
+        Host(theirs.stores, _UNCHECKED).mix(theirs)
+        if not np.array_equal(ours.stores[1], theirs.stores[1]):  # type: ignore[arg-type]
+            return False
+    fault = Streamer(gpu, ours.stores, Settings()).mix(ours)
+    return fault == Host(theirs.stores, Settings()).mix(theirs)
+
+
+def _curves_agree(gpu: Gpu, noise: Bytes, on_device: torch.Tensor) -> bool:
+    spline, t = _cpu.Spline([0, 0.2, 0.7, 1], 3), 0.3
+    theirs = replace(_sample(noise, 4), weights=np.array(spline.weights(t)))
+    expected: Bytes = theirs.stores[1]  # type: ignore[assignment]
+    results, host = _upload(gpu, expected), gpu.pinned(len(expected))
+    Host(theirs.stores, _UNCHECKED).mix(theirs)
+    ours = replace(theirs, stores=[on_device, results], weights=np.ones(4))
+    (resident := Resident(gpu, ours, spline, extrapolate=False)).step(t)
+    gpu.current_stream().copy([(host, results)])
+    return resident.take_faults(True) == (None, False) and np.array_equal(host.numpy(), expected)
+
+
+def _statistics(backend: Host | Streamer) -> list[bytes]:
+    inputs = tables.operands(0, np.arange(2) * _ROOM, np.array(_FLOATS)[:, None])
+    statistics = Surveyor(backend).statistics(inputs, np.full(len(inputs), _LENGTH))
+    masks = _masks(inputs.size).reshape(inputs.shape)
+    deltas = np.tile([False, True], (len(inputs), 1))
+    masks["keep"] = statistics.cuts(np.full(inputs.shape, _LENGTH // 3), deltas)
+    found = masks, statistics.masses(masks, deltas), statistics.gram(relative=True)
+    return [values.tobytes() for values in found]

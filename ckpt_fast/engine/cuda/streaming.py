@@ -1,21 +1,27 @@
-"""Streams work through a GPU: host stores -> a pinned ring -> device -> kernel, and back.
+"""The kernel route: host stores -> the pinned ring -> device -> kernel, and back.
 
-Each slot of the ring has its own stream, which uploads, computes and downloads in order. While one
-slot's stream does that, host threads fill the next slot.
+Three things overlap. The calling thread plans a window and empties finished ones, a second thread
+fills the window before it, and the slots' streams upload, compute and download earlier ones.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ckpt_fast import _cpu
 from ckpt_fast.engine import tables
+from ckpt_fast.engine.blocks import Measurer
 from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.cuda.device import Gpu
-from ckpt_fast.engine.cuda.packing import PackedTable, aligned
+from ckpt_fast.engine.cuda.device import Gpu, as_records, extents_on
+from ckpt_fast.engine.cuda.ring import SLOTS, Ring
+from ckpt_fast.engine.cuda.surveying import DeviceMeasurer
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
 from ckpt_fast.engine.windows import Window, as_copies, windows
@@ -23,102 +29,109 @@ from ckpt_fast.engine.windows import Window, as_copies, windows
 if TYPE_CHECKING:
     import torch
 
-SLOTS = 3
-_MAX_SLOT_BYTES = 64 << 20
 
+@dataclass
+class _Flight:
+    """A window in a slot, whose buffers hold its loads, then its table, then its saves."""
 
-class _Slot:
-    """Its buffers hold a window's loads, then its table, then its saves."""
-
-    host: torch.Tensor
-    device: torch.Tensor
-
-    def __init__(self, gpu: Gpu, store: int) -> None:
-        self.stream = gpu.new_stream()
-        self.store = store  # the number of its pinned buffer, among the host's stores
-        self.capacity = 0
-        self.running: tuple[Window, PackedTable] | None = None
+    window: Window
+    slot: int
+    faults_at: int
+    saves_at: int
+    launches: list[bytes]
+    filling: Future[Fault | None] | None
+    started: bool = False
 
 
 class Streamer:
     def __init__(self, gpu: Gpu, stores: Sequence[AnyStore], settings: Settings) -> None:
-        self._gpu, self._strict = gpu, settings.check_finite
-        # Two entries follow for a window's buffers, and one for ABSENT.
-        self._addresses = np.array([*map(gpu.address_of, stores), 0, 0, 0], dtype=np.int64)
-        self._staged = self._addresses[:-3] == 0
+        self._gpu, self._strict, self._ring = gpu, settings.check_finite, Ring(gpu, settings)
+        self._device_buffers: dict[int, torch.Tensor] = {}
         empty = np.empty(0, np.uint8)
-        on_host = [store if staged else empty for store, staged in zip(stores, self._staged)]
-        self._host = Host([*on_host, *[empty] * SLOTS], settings)
-        self._slots = [_Slot(gpu, len(stores) + number) for number in range(SLOTS)]
-        # torch rounds pinned buffers up to a power of two; a window leaves room for its table.
-        limit = settings.memory // 8 if settings.streaming else _MAX_SLOT_BYTES
-        slot_bytes = min(1 << max(limit.bit_length() - 1, 16), _MAX_SLOT_BYTES)
-        self._window_bytes = slot_bytes * 31 // 32
+        # On the device, a window's two buffers follow the stores. On the host, the slots do.
+        self._extents = extents_on(gpu, [*stores, empty, empty])
+        self._staged = self._extents["address"][:-2] == 0
+        self._host = Host([*stores, *[empty] * SLOTS], settings)
+
+    def measurer(self, inputs: Records) -> Measurer:
+        """Inputs are measured where they lie: uploading them twice would cost more than it saves."""
+        if self._staged[inputs["store"]].any():
+            return self._host
+        return DeviceMeasurer(self._gpu, self._extents)
 
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         """The GPU has finished when this returns, so torch's streams and allocator owe it nothing."""
-        ring = cycle(self._slots)
+        flights: deque[_Flight] = deque()
+        cut = windows(work, self._staged, self._staged, self._ring.budgets())
         try:
-            for window, slot in zip(windows(work, self._staged, self._window_bytes), ring):
-                if fault := self._finish(slot, progress):
-                    return fault
-                self._start(slot, window)
-            for _ in self._slots:
-                if fault := self._finish(next(ring), progress):
+            with ThreadPoolExecutor(1, "ckpt_fast") as filler:
+                for window, slot in zip(cut, cycle(range(SLOTS))):
+                    if len(flights) == SLOTS and (fault := self._finish(flights, progress)):
+                        return fault
+                    alone = window.done == 1 and not flights
+                    flights.append(self._prepare(window, slot, None if alone else filler))
+                    if len(flights) > 1:
+                        self._start(flights[-2])
+                if flights:
+                    self._start(flights[-1])
+            while flights:
+                if fault := self._finish(flights, progress):
                     return fault
             return None
         finally:
-            self._abandon()
+            # After a fault or an interrupt, no buffer may be freed while a stream still uses it.
+            for flight in flights:
+                if flight.started:
+                    self._ring.slots[flight.slot].stream.synchronize()
 
-    def _start(self, slot: _Slot, window: Window) -> None:
-        table = PackedTable(window.work)
-        table_at = aligned(window.load_bytes)
-        saves_at = table_at + table.size
-        end = saves_at + window.save_bytes
-        if slot.capacity < end:
-            slot.capacity = 1 << (end - 1).bit_length()
-            slot.host, slot.device = (
-                self._gpu.pinned(slot.capacity),
-                self._gpu.allocate(slot.capacity),
-            )
-            self._host.replace_store(slot.store, slot.host.numpy())
-        self._transfer(window.loads, slot, 0, inward=True)
-        base = slot.device.data_ptr()
-        self._addresses[-3:-1] = base, base + saves_at
-        launch = table.write(slot.host.numpy()[table_at:], base + table_at, self._addresses)
+    def _prepare(self, window: Window, number: int, filler: ThreadPoolExecutor | None) -> _Flight:
+        slot, table = self._ring.slots[number], _cpu.GpuTable(window.work.table())
+        table_at, saves_at = window.load_bytes, window.load_bytes + table.size
+        if slot.reserve(saves_at + window.save_bytes, window.done < 1):
+            self._device_buffers[number] = self._gpu.allocate(len(slot.host))
+            self._host.replace_store(len(self._staged) + number, slot.host.numpy())
+        filling = None
+        if len(window.loads):
+            fill = self._copies(window.loads, number, 0, inward=True)
+            # What torch has to read or compute must see the caller's stream and modes.
+            if filler is None or self._host.stages(fill):
+                self._host.mix(fill)
+            else:
+                filling = filler.submit(self._host.mix, fill)
+        base = self._device_buffers[number].data_ptr()
+        self._extents[-2:] = [(base, window.load_bytes), (base + saves_at, window.save_bytes)]
+        launches = table.write(slot.host.numpy()[table_at:], base + table_at, self._extents)
+        faults_at = table_at + table.faults_offset
+        return _Flight(window, number, faults_at, saves_at, as_records(launches), filling)
 
-        slot.running = window, table
+    def _start(self, flight: _Flight) -> None:
+        if flight.filling:
+            flight.filling.result()
+        slot, device = self._ring.slots[flight.slot], self._device_buffers[flight.slot]
+        flight.started = True
         # The caller's queued work may write our inputs, or use memory that torch has just given us.
         slot.stream.wait_for(self._gpu.current_stream())
-        slot.stream.copy(slot.device[:saves_at], slot.host[:saves_at])
-        slot.stream.launch(launch)
-        results = slice(table_at + table.faults_offset, end)
-        slot.stream.copy(slot.host[results], slot.device[results])
+        slot.stream.copy([(device[: flight.saves_at], slot.host[: flight.saves_at])])
+        slot.stream.launch(flight.launches)
+        results = slice(flight.faults_at, flight.saves_at + flight.window.save_bytes)
+        slot.stream.copy([(slot.host[results], device[results])])
 
-    def _finish(self, slot: _Slot, progress: Progress | None) -> Fault | None:
-        if slot.running is None:
-            return None
+    def _finish(self, flights: deque[_Flight], progress: Progress | None) -> Fault | None:
+        slot = self._ring.slots[flights[0].slot]
         slot.stream.synchronize()
-        (window, table), slot.running = slot.running, None
-        table_at = aligned(window.load_bytes)
-        faults = table.faults(slot.host.numpy()[table_at:])[:-1]
+        flight = flights.popleft()
+        window = flight.window
+        faults = np.frombuffer(slot.host.numpy(), np.uint64, len(window.origins), flight.faults_at)
         if fault := tables.first_fault(window.work, faults, self._strict):
             return fault._replace(job=int(window.origins[fault.job]))
-        self._transfer(window.saves, slot, table_at + table.size, inward=False)
+        if len(window.saves):
+            self._host.mix(self._copies(window.saves, flight.slot, flight.saves_at, inward=False))
         if progress:
             progress(window.done)
         return None
 
-    def _abandon(self) -> None:
-        """After a fault or an interrupt, no buffer may be freed while a stream still uses it."""
-        for slot in self._slots:
-            if slot.running is not None:
-                slot.running = None
-                slot.stream.synchronize()
-
-    def _transfer(self, transfers: Records, slot: _Slot, offset: int, inward: bool) -> None:
-        if len(transfers):
-            stored, buffered = as_copies(transfers, slot.store)
-            buffered["offset"] += offset
-            ends = (stored, buffered) if inward else (buffered, stored)
-            self._host.mix(tables.copies(self._host.stores, *ends, transfers["size"]))
+    def _copies(self, transfers: Records, slot: int, offset: int, inward: bool) -> Work:
+        stored, buffered = as_copies(transfers, len(self._staged) + slot)
+        buffered["offset"] += offset
+        ends = (stored, buffered) if inward else (buffered, stored)
+        return tables.copies(self._host.stores, *ends, transfers["size"])

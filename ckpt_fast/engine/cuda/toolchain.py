@@ -11,11 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-SOURCES = ("cuda/bindings.cpp", "cuda/kernel.cu")
-# An implicit FMA would make the GPU's bytes differ from the CPU's.
-NVCC_FLAGS = ("-O3", "-std=c++17", "--fmad=false")
+KERNELS = "cuda/kernel.cu"
+SOURCES = ("cuda/bindings.cpp", KERNELS)
+# For NVRTC too. An implicit FMA would make the GPU's bytes differ from the CPU's.
+LANGUAGE_FLAGS = ("-std=c++17", "--fmad=false")
+NVCC_FLAGS = ("-O3", *LANGUAGE_FLAGS)
 # For a build on a machine with no GPU. Later GPUs compile the PTX of the last.
-_DEFAULT_CAPABILITIES = ((7, 5), (8, 0), (9, 0))
+_DEFAULT_CAPABILITIES = ((7, 5), (8, 0), (8, 9), (9, 0))
 
 
 def source_root() -> Path:

@@ -4,7 +4,7 @@
 
 namespace ckpt {
 
-// Queues the kernel on a stream of a device. Returns null, or what went wrong.
+// Queues a kernel on a stream of a device. Returns null, or what went wrong.
 const char* enqueue(const Launch& launch, int device, void* stream);
 
 }  // namespace ckpt
