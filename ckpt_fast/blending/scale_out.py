@@ -18,7 +18,7 @@ import numpy as np
 from ckpt_fast.blending.execution import Task
 from ckpt_fast.blending.plan import Layout
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
-from ckpt_fast.engine.backends import resolve_device
+from ckpt_fast.engine.backends import FORKED, cuda_lost_to_fork, resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import Progress
 from ckpt_fast.errors import (
@@ -67,13 +67,14 @@ def scatter(
         units.setdefault(tuple(first), []).append(job)
     payloads = [(_pack(unit, settings), sum(job.size for job in unit)) for unit in units.values()]
     futures: dict[Any, int] = {}
+    notes: set[str | None] = set()
     done, total = 0, sum(size for _, size in payloads)
     try:
         futures.update(
             (executor.submit(work, VERSION, payload), size) for payload, size in payloads
         )
         for future in as_completed(futures):
-            future.result()
+            notes.add(future.result())
             done += futures[future]
             if progress:
                 progress(done / total)
@@ -87,6 +88,8 @@ def scatter(
     finally:
         # The staging folders are about to be cleared, so nothing may still be writing there.
         wait([future for future in futures if not future.cancel()])
+    for note in filter(None, notes):
+        warn(note)
 
 
 def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
@@ -130,8 +133,8 @@ def _unseen(path: object) -> WorkerError:
     )
 
 
-def work(version: str, payload: bytes) -> None:
-    """What a worker runs. Its name and first argument are the same in every release."""
+def work(version: str, payload: bytes) -> str | None:
+    """What a worker runs; it may return a note. Its name and first argument never change."""
     if version != VERSION:
         raise WorkerError(
             f"the worker on {os.uname().nodename} runs ckpt_fast {VERSION}, but the job is from "
@@ -141,6 +144,14 @@ def work(version: str, payload: bytes) -> None:
     for job in jobs:
         if not job.work_folder.is_dir():
             raise _unseen(job.work_folder)
+    note = None
+    if settings.device != "cpu" and settings.route != "kernel" and cuda_lost_to_fork():
+        # The bytes are the same on either route.
+        settings, note = (
+            replace(settings, device="cpu"),
+            f"workers mixed on the CPU, since {FORKED}",
+        )
     if settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
     write_shards(jobs, settings)
+    return note
