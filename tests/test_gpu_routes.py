@@ -1,7 +1,8 @@
 """Choosing between the kernel and the CPU route, and what only a real GPU can show."""
 
 import logging
-import shutil
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import torch
 import ckpt_fast as cf
 from ckpt_fast.engine import backends
 from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.cuda import build, toolchain
+from ckpt_fast.engine.cuda import build
 from ckpt_fast.engine.cuda.streaming import Streamer
+from ckpt_fast.engine.cuda.uploading import Uploader
 from ckpt_fast.engine.settings import Settings
 from tests.conftest import NO_GPU
 from tests.helpers import assert_identical, cli, load, save_all, state
@@ -27,32 +29,27 @@ def test_the_kernel_is_the_default(emulate, monkeypatch, caplog):
     monkeypatch.setattr(backends, "open_gpu", lambda _: LazyGpu(emulate))
     with caplog.at_level(logging.DEBUG, "ckpt_fast"):
         kinds = [type(backend(route)) for route in ("auto", "kernel", "cpu")]
-    assert kinds == [Streamer, Streamer, Host]
+    assert kinds == [Streamer, Streamer, Uploader]
     assert caplog.messages == [f"route to cuda:0: {route}" for route in ("kernel", "kernel", "cpu")]
     assert type(backend("auto", "mps")) is Host
     with pytest.raises(ValueError, match="needs a CUDA device"):
         backend("kernel", "cpu")
 
 
-def test_without_nvcc_it_takes_the_cpu_route_and_says_so_once(monkeypatch, tmp_path):
+def test_with_no_build_it_takes_the_cpu_route_and_says_so_once(monkeypatch):
+    def absent(_):
+        raise cf.DeviceError("it is not here")
+
     monkeypatch.setattr(backends, "open_gpu", backends.open_gpu.__wrapped__)
-    monkeypatch.setattr(build, "installed", lambda: None)
-    monkeypatch.setattr(toolchain, "find_toolkit", lambda: None)
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    with pytest.warns(cf.CheckpointWarning, match="mixing on the CPU.*nvcc was not found") as notes:
-        assert [type(backend("auto")) for _ in range(2)] == [Host, Host]
+    monkeypatch.setattr(build, "BUILDS", {"nvcc": absent})
+    monkeypatch.delenv("CKPT_FAST_CUDA_BUILD", raising=False)
+    with pytest.warns(
+        cf.CheckpointWarning, match="(?s)mixing on the CPU.*nvcc: it is not"
+    ) as notes:
+        assert [type(backend("auto")) for _ in range(2)] == [Uploader, Uploader]
     assert len(notes) == 1
-    with pytest.raises(cf.DeviceError, match="nvcc was not found"):
+    with pytest.raises(cf.DeviceError, match="nvcc: it is not here"):
         backend("kernel")
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_a_wrapper_script_leads_to_the_real_toolkit(tmp_path, monkeypatch):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "nvcc").write_text(f'#!/bin/sh\nexec {shutil.which("nvcc")} "$@"\n')
-    (tmp_path / "bin" / "nvcc").chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert (toolchain.find_toolkit() / "nvvm").is_dir()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -126,3 +123,54 @@ def test_a_slider_over_cpu_and_cuda_tensors():
     target = {"big": STATES[0]["big"].cuda(), "small": STATES[0]["small"].clone()}
     curve.bind(target).set(0.3)
     assert_identical(target, curve(0.3).state_dict())
+
+
+def overflowing_slider(target, **options):
+    return cf.Curve([{"w": torch.zeros(9)}, {"w": torch.full((9,), 1e6)}]).bind(target, **options)
+
+
+@NO_GPU
+@pytest.mark.parametrize("rebound", [False, True])
+def test_check_sees_a_cuda_graph_replayed_on_a_side_stream(rebound):
+    target, t = {"w": torch.zeros(9, device="cuda").half()}, torch.full((), 0.5, device="cuda")
+    slider, graph = overflowing_slider(target), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        slider.set(t)
+    if rebound:  # the graph goes on writing the old tensor, and needs the old table
+        target["w"] = torch.zeros(9, device="cuda")
+        slider.set(0.1)
+    slider.check()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.replay()
+    with pytest.raises(cf.NonFiniteError, match="out of range for float16"):
+        slider.check()
+
+
+@NO_GPU
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("route", "step", "moved", "cause"),
+    [("cpu", 1, False, "mixed by the CPU"), ("auto", 2, False, "gaps"), ("auto", 1, True, "moved")],
+)
+def test_a_cuda_step_that_must_wait_refuses_capture(route, step, moved, cause):
+    target, t = {"w": torch.zeros(9 * step, device="cuda")[::step]}, torch.zeros((), device="cuda")
+    slider = overflowing_slider(target, route=route)
+    if moved:
+        target["w"] = target["w"].clone()
+    with pytest.raises(cf.DeviceError, match=cause), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        slider.set(t)
+
+
+@pytest.mark.parametrize("cuda", ["pretended", pytest.param("real", marks=NO_GPU)])
+def test_saving_on_cuda_through_a_fork_pool(cuda, tmp_path, monkeypatch):
+    if cuda == "real":
+        torch.zeros(1, device="cuda")
+    else:
+        monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    blend = cf.blend(save_all(tmp_path, [state(0), state(1)]))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        with pytest.warns(cf.CheckpointWarning, match="workers mixed on the CPU.*spawn"):
+            blend.save(tmp_path / "out", device="cuda", executor=pool)
+        with pytest.raises(cf.DeviceError, match="forked.*spawn"):
+            blend.save(tmp_path / "refused", device="cuda", route="kernel", executor=pool)
+    assert_identical(load(tmp_path / "out"), blend.state_dict())

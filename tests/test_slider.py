@@ -1,3 +1,4 @@
+import collections
 import gc
 import random
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import ckpt_fast as cf
+from ckpt_fast import _cpu
 from tests.helpers import assert_identical, save, save_all, state
 from tests.test_memory_sinks import network
 
@@ -130,8 +132,8 @@ def test_a_failed_move_goes_back():
     assert (target["a"].tolist(), slider.t) == ([2, 2, 2], 0.25)
 
 
-def test_a_changed_anchor_is_noticed(curve, tmp_path):
-    slider = curve.bind(network(9))
+def test_a_changed_anchor_file_is_noticed(curve, tmp_path, device):
+    slider = curve.bind(network(9).to(device))
     save(tmp_path / "1.safetensors", state(0))
     with pytest.raises(cf.ChangedError):
         slider.set(0.5)
@@ -152,12 +154,46 @@ def test_targets_with_gaps_and_tensors_kept_from_like(device):
         assert_identical(target, curve(0.4).state_dict())
 
 
-def test_an_anchor_whose_memory_moves_or_goes():
-    a, b, target = ({"w": torch.full((100_000,), float(k))} for k in range(3))
+def test_a_step_ignores_edits_to_the_anchors_after_binding(device):
+    """Wherever an anchor lies, and however it is changed; and also once the target has moved."""
+    a, b = (
+        {"w": torch.full((100_000,), k), "v": torch.full((3,), k, device=device)}
+        for k in (0.0, 1.0)
+    )
+    target = {name: torch.zeros_like(tensor, device=device) for name, tensor in a.items()}
     slider = cf.Curve([a, b]).bind(target)
-    b["w"].share_memory_()
-    slider.set(0.5)
-    assert target["w"].unique().tolist() == [0.5]
+    b["w"].data.add_(4)
+    b["v"].add_(4)
+    a["w"].untyped_storage().resize_(0)
+    move(slider, 0.5)
+    assert [tensor.unique().tolist() for tensor in target.values()] == [[0.5], [0.5]]
+    target["w"] = torch.zeros(100_000, dtype=torch.float16)
+    move(slider, 0.25)
+    assert [tensor.unique().tolist() for tensor in target.values()] == [[0.25], [0.25]]
+
+
+def test_an_anchor_whose_memory_has_gone_cannot_be_bound():
+    a, b, target = ({"w": torch.full((100_000,), float(k))} for k in range(3))
+    curve = cf.Curve([a, b])
     a["w"].untyped_storage().resize_(0)
     with pytest.raises(cf.ChangedError, match="freed"):
-        slider.set(0.25)
+        curve.bind(target)
+
+
+@pytest.mark.parametrize("dlpack", [True, False])
+def test_the_watch_sees_a_tensor_replaced_or_moved(dlpack):
+    """Older torch releases have no C interface to DLPack, and are asked for `data_ptr`."""
+    kind = torch.Tensor if dlpack else type("Old", (), {"data_ptr": torch.Tensor.data_ptr})
+    for holder in ({}, collections.OrderedDict()):
+        changes = (
+            lambda held: held.update(w=held["w"].detach()),
+            lambda held: held.clear(),
+            lambda held: setattr(held["w"], "data", torch.zeros(3, 3)),
+        )
+        for change in changes:
+            holder["w"] = torch.nn.Parameter(old := torch.zeros(3, 3))
+            watch = _cpu.Watch([holder], ["w"], [holder["w"]], kind)
+            old.add_(1)
+            assert not watch.changed()
+            change(holder)
+            assert watch.changed()

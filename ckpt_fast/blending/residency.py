@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,17 +11,54 @@ import numpy as np
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.blending.execution import Task
 from ckpt_fast.blending.loading import load_tensors
+from ckpt_fast.blending.plan import Plan
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import host_address
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
-from ckpt_fast.formats.catalog import Store, catalog_of
+from ckpt_fast.formats.catalog import Computed, Store, catalog_of
 from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.formats.tensors import identity
 
 if TYPE_CHECKING:
     import torch
 
     from ckpt_fast.engine.cuda.device import Gpu
+
+_HOST = Settings(route="cpu")
+
+
+def with_own_anchors(task: Task, homes: Sequence[Settings | None]) -> Plan:
+    """The task's plan, reading copies of the inputs that are not files, which no later edit reaches.
+
+    An anchor may be the target itself. `homes` has, for each output, the GPU for its inputs' copies.
+    """
+    layout = task.plan.layout
+    used = np.column_stack([layout.inputs["store"], layout.kept["store"]])
+    home_of = dict.fromkeys(np.unique(used).tolist(), _HOST)
+    for numbers, slot in zip(used[task.rows].tolist(), task.outputs["store"].tolist()):
+        home_of.update(dict.fromkeys(numbers, homes[slot] or _HOST))
+    home_of.pop(ABSENT, None)
+    # A tied tensor is a store under each of its names, and is copied once.
+    twins: dict[object, list[int]] = {}
+    for number in home_of:
+        if not isinstance(store := layout.stores[number], SourceFile):
+            same = None if isinstance(store, Computed) else identity(store)
+            twins.setdefault(same or number, []).append(number)
+    by_home: dict[Settings, list[list[int]]] = {}
+    for numbers in twins.values():
+        home = next((home_of[n] for n in numbers if home_of[n] is not _HOST), _HOST)
+        by_home.setdefault(home, []).append(numbers)
+    stores = list(layout.stores)
+    for home, groups in by_home.items():
+        firsts = [numbers[0] for numbers in groups]
+        sizes = np.array([stores[number].nbytes for number in firsts])  # type: ignore[union-attr]
+        for numbers, copy in zip(
+            groups, _load(stores, tables.operands(firsts, 0, _cpu.BYTES), sizes, home)
+        ):
+            for number in numbers:
+                stores[number] = copy
+    return replace(task.plan, layout=replace(layout, stores=stores))
 
 
 def settle(
@@ -57,7 +95,7 @@ def settle(
     wanted[layout.lengths == 0] = False
     rows, columns = np.nonzero(wanted)
     counts = np.where(columns < layout.width, layout.blended[rows], layout.lengths[rows])
-    copies = _load(layout.stores, operands[wanted], counts, settings if gpu else Settings())
+    copies = _load(layout.stores, operands[wanted], counts, settings if gpu else _HOST)
     for index, row in enumerate(rows.tolist()):
         if row in orders:
             # A trailing axis keeps the bytes of each integer together.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -19,10 +18,10 @@ from ckpt_fast.blending.plan import Plan, copy_plan
 from ckpt_fast.blending.targets import Target
 from ckpt_fast.engine.backends import device_errors, gpu_for, open_backend
 from ckpt_fast.engine.cpu import Host
+from ckpt_fast.engine.cuda.device import is_capturing
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
-from ckpt_fast.errors import ArgumentError, NonFiniteError
-from ckpt_fast.formats.catalog import files_under
+from ckpt_fast.errors import ArgumentError, CheckpointError, DeviceError, NonFiniteError
 from ckpt_fast.formats.tensors import catalog_of_tensors, is_plain
 
 if TYPE_CHECKING:
@@ -44,7 +43,8 @@ def point_on(spline: _cpu.Spline, t: Any, extrapolate: bool) -> float:
 class Slider:
     """Writes points of a curve into a target's own tensors. Make one with `Curve.bind`.
 
-    If the target is moved or cast, the next `set` follows it. As a context manager, the slider
+    It copies the anchors that are in memory, so that a step depends on `t` alone. If the target is
+    moved or cast, the next `set` follows it. As a context manager, the slider
     restores on exit the weights that the target had on entry.
     """
 
@@ -63,42 +63,67 @@ class Slider:
         self._plan = Plan(alignment.layout, np.full((1, width), 1 / width))
         self._originals: list[tuple[dict[str, torch.Tensor], Any]] = []
         self.t: Any = None  # the last point set
-        self._bind()
+        self._parts: list[_Part] = []
+        # Parts of earlier bindings that a CUDA graph may still replay; and what the others left.
+        self._captured: list[_Part] = []
+        self._unreported: list[CheckpointError] = []
+        self._bind(first=True)
 
-    def _bind(self) -> None:
+    def _bind(self, first: bool = False) -> None:
         placement = targets.place([self._plan], self._target, self._ties_head)
         self._plan.layout.check_files()
-        # An anchor may be the target itself, whose present values must outlast every move.
-        task = targets.with_snapshots(placement.tasks[0], placement.tensors, spare_own=False)
-        placement = replace(placement, tasks=[task])
-        self._plan = task.plan
-        targets.check_exact_tensors([task])
-        self._parts = []
-        for device, [part] in placement.by_device().items():
+        settings = {
+            device: replace(self._settings, device=device) for device in placement.by_device()
+        }
+        if first:
+            on_gpu = {device: own for device, own in settings.items() if gpu_for(own)}
+            homes = [on_gpu.get(tensor.device) for tensor in placement.tensors]
+            self._plan = residency.with_own_anchors(placement.tasks[0], homes)
+            placement = replace(placement, tasks=[placement.tasks[0]._replace(plan=self._plan)])
+        targets.check_exact_tensors(placement.tasks)
+        self._retire_parts()
+        parts = []
+        for device, [task] in placement.by_device().items():
             with device_errors(device):
-                settings = replace(self._settings, device=device)
-                self._parts.append(
-                    _Part(part, placement.tensors, settings, self._spline, self._extrapolate)
+                parts.append(
+                    _Part(
+                        task, placement.tensors, settings[device], self._spline, self._extrapolate
+                    )
                 )
-        # An anchor that is read in place can move too, as it does in share_memory_().
-        in_memory: list[Any] = [s for s in task.plan.layout.stores if hasattr(s, "data_ptr")]
-        self._names, self._tensors = placement.names, placement.tensors
-        self._watch = _Watch(self._target, placement.names, [*placement.tensors, *in_memory])
+        self._parts, self._names, self._tensors = parts, placement.names, placement.tensors
+        self._waits = next((part.waits for part in parts if part.waits), None)
+        self._on_cuda = any(device.type == "cuda" for device in settings)
+        self._watch = _watch(self._target, placement.names, placement.tensors)
+
+    def _retire_parts(self) -> None:
+        while self._parts:
+            part = self._parts.pop()
+            if part.captured:
+                self._captured.append(part)
+            else:
+                self._unreported += part.take_errors()
 
     def set(self, t: float | torch.Tensor) -> None:
         """Move to `t`. If the result is not finite, go back to the previous point and raise.
 
-        On CUDA this only queues a kernel, `t` may be a tensor on the GPU, and `check` raises instead.
+        On CUDA this only queues kernels, `t` may be a tensor on the GPU, and `check` raises instead.
         """
         import torch
 
-        if self._watch.changed():
+        if not self._parts or self._watch.changed():
+            self._refuse_capture("the target has moved since the last step; call set() once first")
             self._bind()
-        if not (isinstance(t, torch.Tensor) and all(part.takes(t) for part in self._parts)):
+        if self._waits:
+            self._refuse_capture(self._waits)
+        if not isinstance(t, torch.Tensor):
             t = point_on(self._spline, t, self._extrapolate)
-        for part in self._parts:
-            part.check_files()
-            if self.t is None:
+        elif not all(part.takes(t) for part in self._parts):
+            if t.is_cuda:
+                self._refuse_capture("t must be one float, on the same GPU as all of the target")
+            t = point_on(self._spline, t, self._extrapolate)
+        self._plan.layout.check_files()
+        if self.t is None:
+            for part in self._parts:
                 part.rehearse(t)  # there is no earlier point to go back to
         try:
             self._move(t)
@@ -109,14 +134,21 @@ class Slider:
             torch.autograd.graph.increment_version(self._tensors)
         self.t = t
 
+    def _refuse_capture(self, why: str) -> None:
+        if self._on_cuda and is_capturing():
+            raise DeviceError(f"a CUDA graph cannot capture this step: {why}")
+
     def _move(self, t: Any) -> None:
         for part in self._parts:
             part.step(t)
 
     def check(self) -> None:
         """Wait for the GPU, and raise if a `set` since the last check had a bad result or `t`."""
-        for part in self._parts:
-            part.check()
+        errors, self._unreported = self._unreported, []
+        for part in (*self._captured, *self._parts):
+            errors += part.take_errors()
+        if errors:
+            raise errors[0]
 
     def __enter__(self) -> Slider:
         tensors = targets.tensors_of(self._target)
@@ -154,25 +186,29 @@ class _Part:
         work = self._work = self._compiled.work
         work.jobs["op"][work.jobs["op"] == _cpu.EQUAL] = _cpu.PICK  # compared at binding
         self._resident = None
-        if gpu is not None and all(
-            is_plain(views[store]) for store in task.outputs["store"].tolist()
-        ):
+        self.waits = None  # why a step has to wait for its result, if it does
+        if gpu is None:
+            self.waits = (
+                f"the tensors on {settings.device} are mixed by the CPU. Bind with route='kernel' "
+                "to see why"
+            )
+        elif not all(is_plain(views[store]) for store in task.outputs["store"].tolist()):
+            self.waits = "a tensor of the target has gaps in its memory"
+        else:
             from ckpt_fast.engine.cuda.resident import Resident
 
             self._resident = Resident(gpu, work, spline, extrapolate)
-            self._files = []
-        else:
+        if self._resident is None:
             self._backend = open_backend(work.stores, settings)
-            self._files = files_under(task.plan.layout.stores)
+
+    @property
+    def captured(self) -> bool:
+        return self._resident is not None and self._resident.captured
 
     def takes(self, t: torch.Tensor) -> bool:
         """Whether the kernel can read this t for itself."""
         usable = t.numel() == 1 and t.is_floating_point() and t.device == self._settings.device
         return usable and self._resident is not None
-
-    def check_files(self) -> None:
-        for file in self._files:
-            file.check()
 
     def rehearse(self, t: Any) -> None:
         """Raise what a step would, and write nothing."""
@@ -195,51 +231,35 @@ class _Part:
         weights = self._spline.weights(t)
         self._work.weights[: len(weights)] = weights
 
-    def check(self) -> None:
+    def take_errors(self) -> list[CheckpointError]:
+        """Wait for the steps that were only queued, and give what went wrong since the last call."""
         if self._resident is None:
-            return
+            return []
         fault, out_of_range = self._resident.take_faults(self._settings.check_finite)
         if fault:
-            raise NonFiniteError(f"{self._compiled.error(fault)} The target has been written.")
-        if out_of_range:
-            raise ArgumentError(
-                "a t on the GPU was NaN or outside the anchors, and that step was skipped"
-            )
+            return [NonFiniteError(f"{self._compiled.error(fault)} The target has been written.")]
+        skipped = "a t on the GPU was NaN or outside the anchors, and that step was skipped"
+        return [ArgumentError(skipped)] if out_of_range else []
 
 
-class _Watch:
-    """Notices that a target's tensors were replaced, moved or cast, with no Python loop over them."""
+def _watch(target: Any, names: list[str], tensors: list[torch.Tensor]) -> _cpu.Watch:
+    """Notices that a target's tensors, or the modules that lead to them, were replaced or moved.
 
-    def __init__(self, target: Any, names: list[str], tensors: list[torch.Tensor]) -> None:
-        places: dict[tuple[int, str], Mapping[str, Any]] = {}
-        for name in names:
-            if isinstance(target, Mapping):
-                places[0, name] = target
-                continue
-            *path, leaf = name.split(".")
-            module = target
-            for step in path:
-                places[id(module), step] = module._modules
-                module = module._modules[step]
-            places[id(module), leaf] = (
-                module._parameters if leaf in module._parameters else module._buffers
-            )
-        self._holders, self._keys = list(places.values()), [key for _, key in places]
-        self._objects = list(map(operator.getitem, self._holders, self._keys))
-        self._tensors = tensors
-        self._addresses = self._current_addresses()
+    The slider keeps the old memory alive, so a new tensor cannot have the old address.
+    """
+    import torch
 
-    def _current_addresses(self) -> list[int]:
-        import torch
-
-        return list(map(torch.Tensor.data_ptr, self._tensors))
-
-    def changed(self) -> bool:
-        try:
-            same = all(
-                map(operator.is_, map(operator.getitem, self._holders, self._keys), self._objects)
-            )
-        except KeyError:
-            return True
-        # The slider keeps the old memory alive, so a new tensor cannot have the old address.
-        return not same or self._current_addresses() != self._addresses
+    places: dict[tuple[int, str], Mapping[str, Any]] = {}
+    for name in names:
+        if isinstance(target, Mapping):
+            places[0, name] = target
+            continue
+        *path, leaf = name.split(".")
+        module = target
+        for step in path:
+            places[id(module), step] = module._modules
+            module = module._modules[step]
+        places[id(module), leaf] = (
+            module._parameters if leaf in module._parameters else module._buffers
+        )
+    return _cpu.Watch(list(places.values()), [key for _, key in places], tensors, torch.Tensor)

@@ -160,10 +160,10 @@ def _same_result(a: tuple[Plan, int], b: tuple[Plan, int]) -> bool:
     return len(inputs[0]) == len(inputs[1]) and first_difference(*inputs) is None
 
 
-def _overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
+def _overwritten(task: Task, tensors: Sequence[torch.Tensor]) -> list[int]:
     """The stores of a task whose memory is among that of `tensors`.
 
-    With `spare_own`, a store is not listed if it is the very tensor that it alone goes into: each
+    A store is not listed if it is the very tensor that it alone goes into: each
     element is read before it is written.
     """
     layout = task.plan.layout
@@ -193,8 +193,7 @@ def _overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -
     return [
         number
         for number, slots in readers.items()
-        if any(map(overlaps, leaves([store := layout.stores[number]])))
-        and not (spare_own and is_own(store, slots))
+        if any(map(overlaps, leaves([store := layout.stores[number]]))) and not is_own(store, slots)
     ]
 
 
@@ -205,10 +204,10 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def with_snapshots(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> Task:
+def _with_snapshots(task: Task, tensors: Sequence[torch.Tensor]) -> Task:
     """The task, reading copies of the inputs that the run would overwrite too early."""
     layout = task.plan.layout
-    if not (endangered := _overwritten(task, tensors, spare_own)):
+    if not (endangered := _overwritten(task, tensors)):
         return task
     stores = list(layout.stores)
     for number in endangered:
@@ -232,7 +231,7 @@ def write_into(
                 f"left {counted(len(left), 'parameter')} of the target unchanged:{listing(left, 5)}"
             )
     placement = replace(
-        placement, tasks=[with_snapshots(task, tensors, spare_own=True) for task in placement.tasks]
+        placement, tasks=[_with_snapshots(task, tensors) for task in placement.tasks]
     )
     check_exact_tensors(placement.tasks)
     try:
