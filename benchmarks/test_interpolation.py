@@ -175,3 +175,24 @@ def test_slider(order, size, target, compare):
     row.remark = (
         f"{moved / row.seconds / 1e9:.0f} GB/s; a copy of as many bytes takes {duration(copying)}"
     )
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "dtype", "targets"),
+    [(760, 30_000, torch.float16, {"a copy": 1 / 1.2}), (1700, 256, BF16, {"torch": 4})],
+)
+def test_linear_slider_over_many_tensors(count, length, dtype, targets, compare):
+    shapes = {f"blocks.{i}.weight": (length,) for i in range(count)}
+    paths = anchors(f"{count}x{length}", 2, shapes, dtype)
+    states = [{name: x.clone() for name, x in load_file(path).items()} for path in paths]
+    model = {name: x.clone() for name, x in states[0].items()}
+    slider = cf.Curve(paths).bind(model)
+    source, copy = torch.ones(2, 3 * count * length * dtype.itemsize // 2, dtype=torch.uint8)
+    compare(
+        f"Slider step, linear, {count:,} {str(dtype).removeprefix('torch.')} tensors of {length:,}",
+        lambda: slider.set(0.3),
+        lambda _: assert_blend(model, paths, [0.7, 0.3]),
+        {"torch": baselines.lerp_step(model, *states, 0.3), "a copy": lambda: copy.copy_(source)},
+        targets,
+        rounds=31,
+    )

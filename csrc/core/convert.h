@@ -100,7 +100,8 @@ CKPT_INLINE void store_as(char* to, const typename L::Real (&values)[N]) {
 template <class L, int N>
 CKPT_INLINE void load(const char* tensor, int32_t dtype, int64_t index,
                       typename L::Real (&values)[N]) {
-  if (L::kOnlyBF16 || dtype == kBF16) {
+  dtype = dtype_for<L>(dtype);
+  if (dtype == kBF16) {
     load_as<L, BFloat>(tensor + 2 * index, values);
   } else if (dtype == kF32) {
     L::template read<float>(tensor + 4 * index, values);
@@ -125,7 +126,8 @@ CKPT_INLINE void load(const char* tensor, int32_t dtype, int64_t index,
 template <class L, int N>
 CKPT_INLINE void store(char* tensor, int32_t dtype, int64_t index,
                        const typename L::Real (&values)[N]) {
-  if (L::kOnlyBF16 || dtype == kBF16) {
+  dtype = dtype_for<L>(dtype);
+  if (dtype == kBF16) {
     store_as<L, BFloat>(tensor + 2 * index, values);
   } else if (dtype == kF32) {
     L::template write<float>(tensor + 4 * index, values);

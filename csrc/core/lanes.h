@@ -38,6 +38,14 @@ using WordOf = std::conditional_t<sizeof(Number) == 8, uint64_t, uint32_t>;
 template <class Number>
 constexpr WordOf<Number> kSignBit = WordOf<Number>{1} << (8 * sizeof(Number) - 1);
 
+// Lanes may be for tensors of one dtype, which takes the choice between dtypes out of their loops.
+constexpr int32_t kAnyDtype = -1;
+
+template <class L>
+CKPT_INLINE int32_t dtype_for(int32_t dtype) {
+  return L::kOnlyDtype == kAnyDtype ? dtype : L::kOnlyDtype;
+}
+
 // `Number` is the accumulator: float or double.
 template <class NumberType>
 struct Scalar {
@@ -48,7 +56,7 @@ struct Scalar {
   using U32 = uint32_t;
   static constexpr int kWidth = 1;
   static constexpr bool kNativeHalf = false;
-  static constexpr bool kOnlyBF16 = false;
+  static constexpr int32_t kOnlyDtype = kAnyDtype;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {

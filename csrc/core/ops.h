@@ -16,7 +16,7 @@ CKPT_INLINE typename L::Real splat(double value) {
 template <class L, int N>
 CKPT_INLINE void load_input(const Mix& mix, int k, int64_t index, typename L::Real (&values)[N]) {
   const Tensor input = mix.inputs[k];
-  const int size = L::kOnlyBF16 ? 2 : item_size(input.dtype);
+  const int size = item_size(dtype_for<L>(input.dtype));
   L::prefetch(input.data + index * size, N * L::kWidth * size);
   load<L>(input.data, input.dtype, index, values);
 }
@@ -151,7 +151,7 @@ template <class L, bool Sparse, int N>
 CKPT_INLINE bool mix_block(const Mix& mix, int64_t index) {
   typename L::Real results[N];
   evaluate<L, Sparse>(mix, index, results);
-  if (!all_in_range<L>(results, L::kOnlyBF16 ? kBF16 : mix.out_dtype)) return false;
+  if (!all_in_range<L>(results, dtype_for<L>(mix.out_dtype))) return false;
   store<L>(mix.out, mix.out_dtype, index, results);
   return true;
 }

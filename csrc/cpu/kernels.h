@@ -17,11 +17,23 @@ __attribute__((noinline)) Fault mix_elements(const Mix& mix, int64_t begin, int6
   return fault;
 }
 
-// Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements.
-template <class L, bool Sparse, int N, class Fine = L>
+// Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements. `Two` says
+// that just two inputs have weight, as in any linear interpolation, which lets them stay in
+// registers.
+template <class L, bool Sparse, int N, class Fine = L, bool Two = false>
 Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
   // Stores through char* may alias anything but a local whose address stays here.
-  const Mix mix = shared;
+  Mix mix = shared;
+  Tensor inputs[2];
+  double weights[2];
+  if constexpr (Two) {
+    int second = mix.lead + 1;
+    while (mix.weights[second] == 0) ++second;
+    inputs[0] = mix.inputs[mix.lead], inputs[1] = mix.inputs[second];
+    weights[0] = mix.weights[mix.lead], weights[1] = mix.weights[second];
+    if (weights[1] == 0) __builtin_unreachable();
+    mix.inputs = inputs, mix.weights = weights, mix.lead = 0, mix.size = 2;
+  }
   const auto finer = [&shared](int64_t from, int64_t to) {
     if constexpr (N > 1) {
       return mix_blocks<Fine, Sparse, 1>(shared, from, to);
@@ -60,11 +72,20 @@ struct KernelSet {
 
   template <class L>
   static Fault sum(const Mix& mix, int64_t begin, int64_t end) {
-    bool only_bf16 = mix.out_dtype == kBF16;
-    for (int k = 0; k < mix.size; ++k)
-      only_bf16 &= mix.weights[k] == 0 || mix.inputs[k].dtype == kBF16;
-    return only_bf16 ? mix_blocks<Pairs<L>, false, kUnroll, L>(mix, begin, end)
-                     : mix_blocks<L, false, kUnroll>(mix, begin, end);
+    bool alike = true;
+    int read = 0;
+    for (int k = 0; k < mix.size; ++k) {
+      if (mix.weights[k] != 0) ++read, alike &= mix.inputs[k].dtype == mix.out_dtype;
+    }
+    if (alike && mix.out_dtype == kBF16) return sum_alike<Pairs<L>, L>(mix, begin, end, read);
+    if (alike && mix.out_dtype == kF16) return sum_alike<Only<L, kF16>, L>(mix, begin, end, read);
+    return mix_blocks<L, false, kUnroll>(mix, begin, end);
+  }
+
+  template <class L, class Fine>
+  static Fault sum_alike(const Mix& mix, int64_t begin, int64_t end, int read) {
+    return read == 2 ? mix_blocks<L, false, kUnroll, Fine, true>(mix, begin, end)
+                     : mix_blocks<L, false, kUnroll, Fine>(mix, begin, end);
   }
 
   static Fault copy(const Mix& mix, int64_t begin, int64_t end) {

@@ -20,6 +20,8 @@ struct Crew {
   int threads = 1;
   // Called on the caller's thread now and then with the share done. It may throw, to stop the work.
   std::function<void(double)> poll;
+  // Starting a thread and waking its core take as long as moving this much.
+  int64_t bytes_worth_a_thread = 4 << 20;
 };
 
 // Callers may have set flush-to-zero, which would change the bytes.
@@ -36,13 +38,12 @@ class DefaultFloatMode {
 };
 
 // Each thread calls make_worker() once, then the worker on chunk after chunk, in increasing order.
-// A worker returns false to stop new chunks from starting; all earlier ones still finish.
+// A worker returns false to stop new turns from starting; all earlier ones still finish.
 template <class MakeWorker>
 void parallel_for(const Crew& crew, const Schedule& schedule, MakeWorker make_worker) {
   using Clock = std::chrono::steady_clock;
-  constexpr int64_t kBytesWorthAThread = 1 << 20;
   constexpr auto kPollInterval = std::chrono::milliseconds(50);
-  const int64_t chunks = schedule.size();
+  const int64_t turns = schedule.turns();
   std::atomic<int64_t> next{0};
   std::exception_ptr failure;
   std::mutex failure_lock;
@@ -52,22 +53,22 @@ void parallel_for(const Crew& crew, const Schedule& schedule, MakeWorker make_wo
       const DefaultFloatMode float_mode;
       auto worker = make_worker();
       auto polled = Clock::now();
-      for (int64_t chunk; (chunk = next++) < chunks;) {
-        if (!worker(schedule[chunk])) next = chunks;
+      for (int64_t turn; (turn = next++) < turns;) {
+        if (!schedule.take(turn, worker)) next = turns;
         if (polls && Clock::now() - polled > kPollInterval) {
-          crew.poll(schedule.progress(chunk));
+          crew.poll(schedule.progress(turn));
           polled = Clock::now();
         }
       }
     } catch (...) {
-      next = chunks;
+      next = turns;
       const std::lock_guard<std::mutex> hold(failure_lock);
       if (!failure) failure = std::current_exception();
     }
   };
 
   const int64_t wanted =
-      std::min({int64_t{crew.threads}, chunks, 1 + schedule.bytes() / kBytesWorthAThread});
+      std::min({int64_t{crew.threads}, turns, 1 + schedule.bytes() / crew.bytes_worth_a_thread});
   std::vector<std::thread> helpers;
   try {
     for (int64_t i = 1; i < wanted; ++i) helpers.emplace_back(work, false);

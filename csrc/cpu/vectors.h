@@ -23,7 +23,7 @@ struct Vectors {
   using U32 = Of<uint32_t>;
   static constexpr int kWidth = Width;
   static constexpr bool kNativeHalf = false;
-  static constexpr bool kOnlyBF16 = false;
+  static constexpr int32_t kOnlyDtype = kAnyDtype;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {
@@ -124,13 +124,17 @@ struct Vectors {
   }
 };
 
+template <class L, Dtype D>
+struct Only : L {
+  static constexpr int32_t kOnlyDtype = D;
+};
+
 // For a sum whose inputs and output are all bf16, the commonest by far. Even elements go to one
 // vector and odd ones to the next, which takes shifts in place of shuffles. The order is undone on
 // the way out, and a sum does not care which lane an element is in.
 template <class L>
-struct Pairs : L {
+struct Pairs : Only<L, kBF16> {
   using U32 = typename L::U32;
-  static constexpr bool kOnlyBF16 = true;
 
   template <class Stored, class V, int N>
   static CKPT_INLINE void read(const char* from, V (&values)[N]) {

@@ -39,7 +39,7 @@ class Case {
     const std::vector<Extent> places = extents();
     Stores view(places.data(), places.size(), {});
     std::vector<Fault> faults(jobs.size());
-    run(table(), view, kernels, {threads, nullptr}, false, faults.data());
+    run(table(), view, kernels, {threads, nullptr, 1 << 18}, false, faults.data());
     return faults;
   }
 
