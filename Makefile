@@ -45,21 +45,40 @@ bench: $(VENV)/.dev $(BUILT) peers
 	$(BIN)/python -m compileall -q ckpt_fast  # as pip does for an installed copy
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest benchmarks --benchmark-quiet --write-docs
 
-# In the active Python, with no network. docs/gpu.md lists what it needs.
-GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract conversions curve dropin_files \
-	gpu_routes memory_sinks merge slider))
-gpu-check: export PATH := $(USER_PATH)
+# In the active Python, with no network. docs/gpu.md lists what they need. Every part runs even if
+# another fails, and each can be run alone.
+GPU_PARTS := gpu-tests gpu-nvrtc gpu-bench-kernels gpu-bench-streams gpu-memcheck gpu-racecheck
+GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,contract \
+	conversions curve dropin_files gpu_builds gpu_routes gpu_statistics memory_sinks merge slider))
+GPU_BENCH := $(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
+.PHONY: gpu-build $(GPU_PARTS)
+gpu-check gpu-build $(GPU_PARTS): export PATH := $(USER_PATH)
+
 gpu-check:
+	$(MAKE) --keep-going --jobs=1 $(GPU_PARTS)
+
+gpu-build:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no GPU is visible'"
+
+gpu-tests: gpu-build
 	$(PYTHON) -m ckpt_fast doctor
-	$(PYTHON) -m pytest -q -k cuda $(GPU_TESTS)
-	$(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
-	for tool in memcheck racecheck; do \
-		PATH="$$PATH:$${CUDA_HOME:-/usr/local/cuda}/bin" PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=mix_kernel \
-		$(PYTHON) -m pytest -q tests/test_merge.py tests/test_slider.py \
-		-k "cuda and (reference or own_tensors or gaps)" || exit; done
+	$(GPU_TESTS)
+
+gpu-nvrtc: gpu-build
+	CKPT_FAST_CUDA_BUILD=nvrtc $(GPU_TESTS) --deselect tests/test_gpu_builds.py
+
+gpu-bench-kernels: gpu-build
+	$(GPU_BENCH) -k "slider or ties"
+
+gpu-bench-streams: gpu-build
+	$(GPU_BENCH) -k "not (slider or ties)"
+
+gpu-memcheck gpu-racecheck: gpu-%: gpu-build
+	PATH="$$PATH:$${CUDA_HOME:-/usr/local/cuda}/bin" PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $* --error-exitcode 1 --kernel-name kns=ckpt_ \
+		$(PYTHON) -m pytest -q tests/test_gpu_statistics.py tests/test_slider.py \
+		-k "cuda and (bf16 or own_tensors or gaps)"
 
 clean:
 	rm -rf build dist *.egg-info ckpt_fast/*.so $(BUILT)

@@ -26,24 +26,45 @@ def finished(work, times=1):
     return run
 
 
-@pytest.mark.parametrize("size", ["large", "adapter", "tiny"])
-def test_slider(size, compare):
-    paths = anchors(size)
-    states = [load_file(path, "cuda") for path in paths]
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [("adapter", BF16), ("tiny", BF16)]
+    + [("large", dtype) for dtype in (BF16, torch.float16, torch.float32, torch.float8_e4m3fn)],
+)
+def test_slider(size, dtype, compare):
+    def check(_):
+        assert_blend(model, states, CUBIC)
+
+    states = [
+        {name: x.to(dtype) for name, x in load_file(path, "cuda").items()} for path in anchors(size)
+    ]
     model = {name: x.clone() for name, x in states[0].items()}
     slider = cf.Curve(states, AT, 3).bind(model, route="kernel")
     # A step reads five anchors and writes one model: as much traffic as copying three.
     source, target = torch.empty(
         2, 3 * sum(x.nbytes for x in model.values()), dtype=torch.uint8, device="cuda"
     )
-    others = {
-        "a device copy": finished(lambda: target.copy_(source), 10),
-        "foreach": finished(baselines.foreach_step(model, states, CUBIC), 10),
-        "compiled": finished(baselines.compiled_step(model, states, CUBIC), 10),
-    }
+    others = {"a device copy": finished(lambda: target.copy_(source), 10)}
+    if dtype is BF16:
+        others["foreach"] = finished(baselines.foreach_step(model, states, CUBIC), 10)
+        others["compiled"] = finished(baselines.compiled_step(model, states, CUBIC), 10)
     targets = {"a device copy": 0.9} if size == "large" else {"foreach": 3, "compiled": 3}
-    ours = finished(lambda: slider.set(0.5), 10), lambda _: assert_blend(model, paths, CUBIC)
-    compare(f"10 slider steps, cubic, {size}", *ours, others, targets)
+    work = f"10 slider steps, cubic, {size}, {str(dtype).removeprefix('torch.')}"
+    compare(work, finished(lambda: slider.set(0.5), 10), check, others, targets)
+
+
+def test_ties_into_a_live_model(compare):
+    paths = anchors("large")[:3]
+    base, *models = states = [load_file(path, "cuda") for path in paths]
+    target = {name: torch.empty_like(x) for name, x in base.items()}
+    ties, total = cf.merge("ties", models, base=base, weight=0.5, density=0.5), cf.blend(states)
+    compare(
+        "TIES of 2 into a live model, large",
+        finished(lambda: ties.into(target, route="kernel")),
+        lambda _: assert_equal(target, ties.state_dict()),
+        {"our sum": finished(lambda: total.into(target, route="kernel"))},
+        {"our sum": 1 / 5},
+    )
 
 
 @pytest.mark.parametrize("route", ["kernel", "cpu"])
