@@ -192,7 +192,7 @@ def test_the_watch_sees_a_tensor_replaced_or_moved(dlpack):
         )
         for change in changes:
             holder["w"] = torch.nn.Parameter(old := torch.zeros(3, 3))
-            watch = _cpu.Watch([holder], ["w"], [holder["w"]], kind)
+            watch = _cpu.Watch([holder], [{"w"}], [holder["w"]], kind)
             old.add_(1)
             assert not watch.changed()
             change(holder)

@@ -249,17 +249,20 @@ def _watch(target: Any, names: list[str], tensors: list[torch.Tensor]) -> _cpu.W
     """
     import torch
 
-    places: dict[tuple[int, str], Mapping[str, Any]] = {}
+    holders: dict[int, tuple[Mapping[str, Any], set[str]]] = {}
+
+    def note(holder: Mapping[str, Any], key: str) -> Any:
+        holders.setdefault(id(holder), (holder, set()))[1].add(key)
+        return holder[key]
+
     for name in names:
         if isinstance(target, Mapping):
-            places[0, name] = target
+            note(target, name)
             continue
         *path, leaf = name.split(".")
         module = target
         for step in path:
-            places[id(module), step] = module._modules
-            module = module._modules[step]
-        places[id(module), leaf] = (
-            module._parameters if leaf in module._parameters else module._buffers
-        )
-    return _cpu.Watch(list(places.values()), [key for _, key in places], tensors, torch.Tensor)
+            module = note(module._modules, step)
+        note(module._parameters if leaf in module._parameters else module._buffers, leaf)
+    mappings, keys = ([pair[side] for pair in holders.values()] for side in (0, 1))
+    return _cpu.Watch(mappings, keys, tensors, torch.Tensor)  # type: ignore[arg-type]

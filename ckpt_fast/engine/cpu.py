@@ -24,7 +24,7 @@ from ckpt_fast.engine.tables import (
     Work,
     first_fault,
 )
-from ckpt_fast.engine.windows import windows
+from ckpt_fast.engine.windows import windows, work_of
 from ckpt_fast.errors import ChangedError, file_errors
 from ckpt_fast.formats.catalog import Computed
 from ckpt_fast.formats.files import SourceFile
@@ -54,11 +54,13 @@ class Host:
                 else:
                     self._files.append((index, os.fsencode(store.path), type(store) is OutputFile))
             elif type(store) is np.ndarray:
-                addresses[index], sizes[index] = store.ctypes.data, store.nbytes
+                if store.size:
+                    addresses[index], sizes[index] = store.ctypes.data, store.nbytes
             else:
                 addresses[index], sizes[index] = host_address(store), store.nbytes  # type: ignore[arg-type]
                 if not addresses[index] and sizes[index]:
                     self._staged[index] = True
+        self.stages_any = bool(self._staged.any())
         self._mappings = memory.map_files(list(to_map.values()))
         for (index, file), mapping in zip(to_map.items(), self._mappings):
             if mapping is None:
@@ -83,7 +85,7 @@ class Host:
 
     def stages(self, work: Work) -> bool:
         """Whether the work touches a store that native code cannot address."""
-        if not self._staged.any():
+        if not self.stages_any:
             return False
         staged = np.append(self._staged, False)
         return bool(staged[work.inputs["store"]].any() or staged[work.jobs["out"]["store"]].any())
@@ -118,12 +120,13 @@ class Host:
             loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
             for store, offset, size, start in window.loads.tolist():
                 _load(self.stores[store], offset, loaded[start : start + size])
-            result = self._call(window.work, window.origins, kernel, None)
+            part, origins = work_of(window), window.origins
+            result = self._call(part, origins, kernel, None)
             for store, offset, size, start in window.saves.tolist():
                 _save(self.stores[store], offset, saved[start : start + size])
             if progress:
                 progress(window.done)
-            yield window.work, window.origins, result
+            yield part, origins, result
 
     def _buffer(self, slot: int, size: int) -> Bytes:
         if len(self._buffers[slot]) < size:

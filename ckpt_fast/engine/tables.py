@@ -26,6 +26,7 @@ ABSENT = -1  # the store of an operand that is never read or written
 
 # Bytes per element, by the engine's dtype: the six floats, then raw bytes.
 ITEM_SIZE = np.array([*(dtype.bits // 8 for dtype in dtypes.FLOATS), 1])
+_NO_MASKS = np.zeros(0, _cpu.MASK)
 
 
 class OutputFile(NamedTuple):
@@ -43,7 +44,7 @@ class Work:
     inputs: Records
     weights: Floats
     # Empty, or one for each of `inputs`.
-    masks: Records = field(default_factory=lambda: np.zeros(0, _cpu.MASK))
+    masks: Records = field(default_factory=lambda: _NO_MASKS)
 
     def table(self) -> _cpu.Table:
         return _cpu.Table(self.jobs, self.inputs, self.weights, self.masks)
@@ -56,8 +57,14 @@ class Fault(NamedTuple):
     kind: int
 
 
+def any_fault(faults: Faults) -> bool:
+    return faults.tobytes() != b"\xff" * faults.nbytes  # sooner than numpy says so
+
+
 def first_fault(work: Work, faults: Faults, strict: bool) -> Fault | None:
     """The first job's fault; without `strict`, only inputs that differ are one."""
+    if not any_fault(faults):
+        return None
     bad = faults != _cpu.NO_FAULT
     found = np.flatnonzero(bad if strict else bad & (work.jobs["op"] == _cpu.EQUAL))
     return decode_fault(int(found[0]), int(faults[found[0]])) if len(found) else None

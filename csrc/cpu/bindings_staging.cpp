@@ -17,14 +17,28 @@ std::vector<bool> as_flags(const Array<bool>& flags) {
   return std::vector<bool>(flags.data(), flags.data() + flags.size());
 }
 
-py::object next_window(Windows& windows, int64_t budget) {
-  const Window window = windows.next(budget);
-  if (window.jobs.empty()) return py::none();
-  return py::make_tuple(py::make_tuple(as_array(window.jobs), as_array(window.inputs),
-                                       as_array(window.weights), as_array(window.masks)),
-                        as_array(window.origins), as_array(window.loads.list),
-                        as_array(window.saves.list), window.loads.bytes, window.saves.bytes,
-                        window.done);
+std::optional<Window> next_window(Windows& windows, int64_t budget) {
+  Window window = windows.next(budget);
+  return window.jobs.empty() ? std::nullopt : std::optional(std::move(window));
+}
+
+py::tuple arrays_of(const Window& window) {
+  return py::make_tuple(as_array(window.jobs), as_array(window.inputs), as_array(window.weights),
+                        as_array(window.masks));
+}
+
+// The jobs and inputs that carry out transfers, for a buffer that starts `offset` into a store.
+py::tuple copies(const Array<Transfer>& transfers, int32_t buffer, int64_t offset, bool inward) {
+  std::vector<Job> jobs;
+  std::vector<Operand> inputs;
+  for (int64_t i = 0; i < transfers.size(); ++i) {
+    const Transfer& transfer = transfers.data()[i];
+    const Operand stored{transfer.offset, int32_t(transfer.store), kBytes};
+    const Operand buffered{offset + transfer.buffer_offset, buffer, kBytes};
+    jobs.push_back({inward ? buffered : stored, 0, transfer.size, i, 0, 1, kPick, i});
+    inputs.push_back(inward ? stored : buffered);
+  }
+  return py::make_tuple(as_array(jobs), as_array(inputs));
 }
 
 GpuTable gpu_table(const OwnedTable& owned, const FittedSpline* curve,
@@ -34,13 +48,17 @@ GpuTable gpu_table(const OwnedTable& owned, const FittedSpline* curve,
   return {owned.table, curve, Kernel(found - kKernelNames)};
 }
 
-Array<Launch> write(const GpuTable& table, Array<uint8_t> buffer, uint64_t address,
-                    Array<Extent> extents) {
+py::list write(const GpuTable& table, Array<uint8_t> buffer, uint64_t address,
+               Array<Extent> extents) {
   char* const bytes = reinterpret_cast<char*>(buffer.mutable_data());
   if (buffer.size() < table.size() || (uintptr_t(bytes) | address) % 16 != 0) {
     throw std::invalid_argument("the buffer does not suit the table");
   }
-  return as_array(table.write(bytes, address, Stores(extents.data(), extents.size(), {})));
+  py::list records;
+  for (const Launch& launch : table.write(bytes, address, {extents.data(), extents.size(), {}})) {
+    records.append(py::bytes(reinterpret_cast<const char*>(&launch), sizeof launch));
+  }
+  return records;
 }
 
 }  // namespace
@@ -53,6 +71,17 @@ void bind_staging(py::module_& module) {
   module.attr("LAUNCH") = py::dtype::of<Launch>();
   module.attr("KERNELS") = std::vector<std::string>(kKernelNames, kKernelNames + kKernelCount);
   module.attr("BLOCK_THREADS") = kBlockThreads;
+  module.def("copies", &copies, "transfers"_a, "buffer"_a, "offset"_a, "inward"_a);
+  // Arrays are made only when asked for: the GPU's route needs none, unless there is a fault.
+  py::class_<Window>(module, "Window")
+      .def("arrays", &arrays_of)
+      .def("__len__", [](const Window& self) { return self.jobs.size(); })
+      .def_property_readonly("origins", [](const Window& self) { return as_array(self.origins); })
+      .def_property_readonly("loads", [](const Window& self) { return as_array(self.loads.list); })
+      .def_property_readonly("saves", [](const Window& self) { return as_array(self.saves.list); })
+      .def_property_readonly("load_bytes", [](const Window& self) { return self.loads.bytes; })
+      .def_property_readonly("save_bytes", [](const Window& self) { return self.saves.bytes; })
+      .def_readonly("done", &Window::done);
   py::class_<Windows>(module, "Windows")
       .def(py::init(
                [](const OwnedTable& owned, Array<bool> loaded, Array<bool> saved, int64_t granule) {
@@ -61,6 +90,8 @@ void bind_staging(py::module_& module) {
            py::keep_alive<1, 2>())
       .def("next", &next_window, "budget"_a);
   py::class_<GpuTable>(module, "GpuTable")
+      .def(py::init([](const Window& window) { return GpuTable(window.table(), nullptr, {}); }),
+           py::keep_alive<1, 2>())
       .def(py::init(&gpu_table), "table"_a, "curve"_a = nullptr, "survey"_a = std::nullopt,
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
       .def_property_readonly("size", &GpuTable::size)

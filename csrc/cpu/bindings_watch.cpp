@@ -6,7 +6,7 @@ namespace ckpt {
 namespace {
 
 // The parts that are used here of DLPack's C interface, major version 1. Newer torch releases have
-// it, and it describes a tensor in a third of the time of a call to `data_ptr`.
+// it, and it gives a tensor's address and strides in less time than `data_ptr` takes.
 struct DlTensor {
   char* data;
   int32_t device_type, device_id, ndim;
@@ -31,13 +31,12 @@ const DlExchange* exchange_of(py::handle type) {
 
 class Watch {
  public:
+  // `keys` has a set for each of the holders, which are mappings.
   Watch(const py::list& holders, const py::list& keys, const py::list& tensors, py::handle type)
       : exchange_(exchange_of(type)), data_ptr_(type.attr("data_ptr")) {
-    for (size_t i = 0; i < holders.size(); ++i) {
-      places_.push_back({holders[i], keys[i], holders[i][keys[i]]});
-    }
+    for (size_t i = 0; i < holders.size(); ++i) add_places(holders[i], keys[i]);
     for (const py::handle tensor : tensors) {
-      tensors_.emplace_back(py::reinterpret_borrow<py::object>(tensor), fingerprint(tensor.ptr()));
+      tensors_.emplace_back(own(tensor), fingerprint(tensor.ptr()));
     }
   }
 
@@ -54,16 +53,36 @@ class Watch {
  private:
   struct Place {
     py::object holder, key, value;
+    Py_ssize_t entry = 0;  // where a dict has the key, which is quicker to look at than to find
 
     bool is_current() const {
-      if (PyDict_CheckExact(holder.ptr()))
-        return PyDict_GetItem(holder.ptr(), key.ptr()) == value.ptr();
+      PyObject *own_key, *own_value;
+      Py_ssize_t next = entry;
+      const bool unmoved = PyDict_CheckExact(holder.ptr()) &&
+                           PyDict_Next(holder.ptr(), &next, &own_key, &own_value) &&
+                           own_key == key.ptr();
+      if (unmoved) return own_value == value.ptr();
       const auto found =
           py::reinterpret_steal<py::object>(PyObject_GetItem(holder.ptr(), key.ptr()));
       if (!found) PyErr_Clear();
       return found.is(value);
     }
   };
+
+  void add_places(py::handle holder, const py::set& keys) {
+    if (!PyDict_CheckExact(holder.ptr())) {
+      for (const py::handle key : keys) places_.push_back({own(holder), own(key), holder[key]});
+      return;
+    }
+    PyObject *key, *value;
+    for (Py_ssize_t entry = 0, next = 0; PyDict_Next(holder.ptr(), &next, &key, &value);
+         entry = next) {
+      if (keys.contains(py::handle(key)))
+        places_.push_back({own(holder), own(key), own(value), entry});
+    }
+  }
+
+  static py::object own(py::handle handle) { return py::reinterpret_borrow<py::object>(handle); }
 
   // Of the tensor's address and, through DLPack, the arrangement of its elements there.
   uint64_t fingerprint(PyObject* tensor) const {

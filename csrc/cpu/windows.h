@@ -30,6 +30,11 @@ struct Window {
   std::vector<int64_t> origins;  // the table's job for each job
   Transfers loads, saves;
   double done = 0;  // the share of all the work that this window completes
+
+  Table table() const {
+    return {jobs.data(), int64_t(jobs.size()), inputs.data(), weights.data(),
+            masks.empty() ? nullptr : masks.data()};
+  }
 };
 
 class Windows {

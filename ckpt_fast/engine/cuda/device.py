@@ -128,5 +128,6 @@ def extents_on(gpu: Gpu, stores: Sequence[AnyStore]) -> Records:
     return extents
 
 
-def as_records(launches: Records) -> list[bytes]:
-    return [launch.tobytes() for launch in launches]
+def editable(record: bytes) -> Records:
+    """A launch whose fields can be set."""
+    return np.frombuffer(bytearray(record), _cpu.LAUNCH)[0]

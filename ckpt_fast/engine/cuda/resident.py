@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.engine import tables
-from ckpt_fast.engine.cuda.device import Gpu, as_records, extents_on, is_capturing
+from ckpt_fast.engine.cuda.device import Gpu, editable, extents_on, is_capturing
 from ckpt_fast.engine.tables import Fault, Work
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Resident:
         extents = extents_on(gpu, work.stores)
         launches = table.write(self._host.numpy(), self._device.data_ptr(), extents)
         # The first launch finds the weights at t, and is the only one that changes.
-        self._follow, self._sums = launches[0], as_records(launches[1:])
+        self._follow, self._sums = editable(launches[0]), launches[1:]
         self._follow["extrapolate"] = extrapolate
         stream = gpu.current_stream()
         stream.copy([(self._device, self._host)])

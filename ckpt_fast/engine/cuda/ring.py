@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckpt_fast.engine.cuda.device import Gpu, Stream
 from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import Bytes
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +21,7 @@ _FIRST_WINDOW_BYTES = 4 << 20
 
 class Slot:
     host: torch.Tensor
+    array: Bytes  # the same memory
 
     def __init__(self, gpu: Gpu, usual_bytes: int) -> None:
         self._gpu, self._usual_bytes = gpu, usual_bytes
@@ -36,6 +38,7 @@ class Slot:
         # torch rounds pinned buffers up to a power of two.
         self._capacity = max(1 << (size - 1).bit_length(), self._usual_bytes * more_to_come)
         self.host = self._gpu.pinned(self._capacity)
+        self.array = self.host.numpy()
         return True
 
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle
 from typing import TYPE_CHECKING
 
@@ -19,44 +20,54 @@ from ckpt_fast import _cpu
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.blocks import Measurer
 from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.cuda.device import Gpu, as_records, extents_on
+from ckpt_fast.engine.cuda.device import Gpu, extents_on
 from ckpt_fast.engine.cuda.ring import SLOTS, Ring
 from ckpt_fast.engine.cuda.surveying import DeviceMeasurer
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
-from ckpt_fast.engine.windows import Window, as_copies, windows
+from ckpt_fast.engine.windows import windows, work_of
 
 if TYPE_CHECKING:
     import torch
+
+_ONE = np.ones(1)
 
 
 @dataclass
 class _Flight:
     """A window in a slot, whose buffers hold its loads, then its table, then its saves."""
 
-    window: Window
+    window: _cpu.Window
     slot: int
     faults_at: int
     saves_at: int
     launches: list[bytes]
-    filling: Future[Fault | None] | None
+    filling: Future[None] | None
     started: bool = False
 
 
 class Streamer:
     def __init__(self, gpu: Gpu, stores: Sequence[AnyStore], settings: Settings) -> None:
-        self._gpu, self._strict, self._ring = gpu, settings.check_finite, Ring(gpu, settings)
+        self._gpu, self._ring = gpu, Ring(gpu, settings)
         self._device_buffers: dict[int, torch.Tensor] = {}
         empty = np.empty(0, np.uint8)
         # On the device, a window's two buffers follow the stores. On the host, the slots do.
         self._extents = extents_on(gpu, [*stores, empty, empty])
+        self._buffer_extents = self._extents[-2:].view(np.int64)
         self._staged = self._extents["address"][:-2] == 0
-        self._host = Host([*stores, *[empty] * SLOTS], settings)
+        on_host = [store if staged else empty for store, staged in zip(stores, self._staged)]
+        self._host = Host([*on_host, *[empty] * SLOTS], settings)
+        self._stores = stores
+
+    @cached_property
+    def _reader(self) -> Host:
+        """Unlike `_host`, it reaches the stores on the device too."""
+        return Host(self._stores, self._host.settings)
 
     def measurer(self, inputs: Records) -> Measurer:
         """Inputs are measured where they lie: uploading them twice would cost more than it saves."""
         if self._staged[inputs["store"]].any():
-            return self._host
+            return self._reader
         return DeviceMeasurer(self._gpu, self._extents)
 
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
@@ -84,25 +95,28 @@ class Streamer:
                 if flight.started:
                     self._ring.slots[flight.slot].stream.synchronize()
 
-    def _prepare(self, window: Window, number: int, filler: ThreadPoolExecutor | None) -> _Flight:
-        slot, table = self._ring.slots[number], _cpu.GpuTable(window.work.table())
+    def _prepare(
+        self, window: _cpu.Window, number: int, filler: ThreadPoolExecutor | None
+    ) -> _Flight:
+        slot, table = self._ring.slots[number], _cpu.GpuTable(window)
         table_at, saves_at = window.load_bytes, window.load_bytes + table.size
         if slot.reserve(saves_at + window.save_bytes, window.done < 1):
             self._device_buffers[number] = self._gpu.allocate(len(slot.host))
-            self._host.replace_store(len(self._staged) + number, slot.host.numpy())
+            self._host.replace_store(len(self._staged) + number, slot.array)
         filling = None
-        if len(window.loads):
-            fill = self._copies(window.loads, number, 0, inward=True)
-            # What torch has to read or compute must see the caller's stream and modes.
-            if filler is None or self._host.stages(fill):
-                self._host.mix(fill)
-            else:
-                filling = filler.submit(self._host.mix, fill)
+        # What torch has to read or compute must see the caller's stream and modes.
+        if table_at and (filler is None or self._host.stages_any):
+            self._fill(window, number)
+        elif table_at and filler:
+            filling = filler.submit(self._fill, window, number)
         base = self._device_buffers[number].data_ptr()
-        self._extents[-2:] = [(base, window.load_bytes), (base + saves_at, window.save_bytes)]
-        launches = table.write(slot.host.numpy()[table_at:], base + table_at, self._extents)
+        self._buffer_extents[:] = base, table_at, base + saves_at, window.save_bytes
+        launches = table.write(slot.array[table_at:], base + table_at, self._extents)
         faults_at = table_at + table.faults_offset
-        return _Flight(window, number, faults_at, saves_at, as_records(launches), filling)
+        return _Flight(window, number, faults_at, saves_at, launches, filling)
+
+    def _fill(self, window: _cpu.Window, slot: int) -> None:
+        self._host.mix(self._copies(window.loads, slot, 0, inward=True))
 
     def _start(self, flight: _Flight) -> None:
         if flight.filling:
@@ -121,17 +135,18 @@ class Streamer:
         slot.stream.synchronize()
         flight = flights.popleft()
         window = flight.window
-        faults = np.frombuffer(slot.host.numpy(), np.uint64, len(window.origins), flight.faults_at)
-        if fault := tables.first_fault(window.work, faults, self._strict):
+        faults = np.frombuffer(slot.array, np.uint64, len(window), flight.faults_at)
+        strict = self._host.settings.check_finite
+        if tables.any_fault(faults) and (
+            fault := tables.first_fault(work_of(window), faults, strict)
+        ):
             return fault._replace(job=int(window.origins[fault.job]))
-        if len(window.saves):
+        if window.save_bytes:
             self._host.mix(self._copies(window.saves, flight.slot, flight.saves_at, inward=False))
         if progress:
             progress(window.done)
         return None
 
     def _copies(self, transfers: Records, slot: int, offset: int, inward: bool) -> Work:
-        stored, buffered = as_copies(transfers, len(self._staged) + slot)
-        buffered["offset"] += offset
-        ends = (stored, buffered) if inward else (buffered, stored)
-        return tables.copies(self._host.stores, *ends, transfers["size"])
+        jobs, inputs = _cpu.copies(transfers, len(self._staged) + slot, offset, inward)
+        return Work(self._host.stores, jobs, inputs, _ONE)

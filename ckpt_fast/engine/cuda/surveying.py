@@ -10,7 +10,7 @@ import numpy as np
 from ckpt_fast import _cpu
 from ckpt_fast.dtypes import Floats, Ints
 from ckpt_fast.engine.blocks import Survey
-from ckpt_fast.engine.cuda.device import Gpu, as_records
+from ckpt_fast.engine.cuda.device import Gpu, editable
 from ckpt_fast.engine.tables import Records, Work
 
 Result = TypeVar("Result")
@@ -58,7 +58,9 @@ class _DeviceSurvey:
         table = _cpu.GpuTable(self._work.table(), survey=kernel)
         size = table.size + sum(array.nbytes for array in arrays.values())
         host, device = self._gpu.pinned(size), self._gpu.allocate(size)
-        launches = table.write(buffer := host.numpy(), device.data_ptr(), self._extents)
+        [launch] = map(
+            editable, table.write(buffer := host.numpy(), device.data_ptr(), self._extents)
+        )
         offset, places = table.size, []
         for field, array in arrays.items():
             fields[field] = device.data_ptr() + offset
@@ -67,12 +69,12 @@ class _DeviceSurvey:
             )
             offset += array.nbytes
         for field, value in fields.items():
-            launches[field] = value
+            launch[field] = value
         for own, pinned in places:
             pinned[:] = own
         stream = self._gpu.current_stream()
         stream.copy([(device, host)])
-        stream.launch(as_records(launches))
+        stream.launch([launch.tobytes()])
         stream.copy([(host[table.size :], device[table.size :])])
         stream.synchronize()
         for own, pinned in places:

@@ -13,7 +13,7 @@ from ckpt_fast.engine.cuda.device import Gpu, extents_on
 from ckpt_fast.engine.cuda.ring import Ring
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
-from ckpt_fast.engine.windows import windows
+from ckpt_fast.engine.windows import windows, work_of
 
 
 class Uploader:
@@ -36,8 +36,8 @@ class Uploader:
                     slot.stream.synchronize()
                 if window.save_bytes:
                     slot.reserve(window.save_bytes, window.done < 1)
-                    host.replace_store(len(host.stores) - 1, slot.host.numpy())
-                if fault := host.mix(window.work):
+                    host.replace_store(len(host.stores) - 1, slot.array)
+                if fault := host.mix(work_of(window)):
                     return fault._replace(job=int(window.origins[fault.job]))
                 if window.save_bytes:
                     used.add(slot)
