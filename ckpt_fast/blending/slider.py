@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -199,7 +200,12 @@ class _Part:
 
             self._resident = Resident(gpu, work, spline, extrapolate)
         if self._resident is None:
-            self._backend = open_backend(work.stores, settings)
+            backend = open_backend(work.stores, settings)
+            self._mix = (
+                backend.repeatable(work)
+                if isinstance(backend, Host)
+                else partial(backend.mix, work)
+            )
 
     @property
     def captured(self) -> bool:
@@ -224,7 +230,7 @@ class _Part:
             self._resident.step(t)
             return
         self._set_weights(t)
-        if fault := self._backend.mix(self._work):
+        if fault := self._mix():
             raise self._compiled.error(fault)
 
     def _set_weights(self, t: float) -> None:

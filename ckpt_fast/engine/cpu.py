@@ -83,6 +83,19 @@ class Host:
                 return fault._replace(job=int(origins[fault.job]))
         return None
 
+    def repeatable(self, work: Work) -> Callable[[], Fault | None]:
+        """`mix`, set up once. The work's weights may be changed in place, unless they are zero now."""
+        if self._files or self.stages(work):
+            return lambda: self.mix(work)
+        native, strict = self._pass(work, None), self.settings.check_finite
+        native.make_schedule()
+
+        def again() -> Fault | None:
+            native.threads = self.settings.threads
+            return first_fault(work, native.mix(strict), strict)
+
+        return again
+
     def stages(self, work: Work) -> bool:
         """Whether the work touches a store that native code cannot address."""
         if not self.stages_any:
@@ -135,6 +148,10 @@ class Host:
         self._extents[len(self.stores) + slot] = buffer.ctypes.data, buffer.nbytes
         return buffer
 
+    def _pass(self, work: Work, progress: Progress | None) -> _cpu.Pass:
+        threads = self.settings.threads
+        return _cpu.Pass(work.table(), self._extents, self._files, isa(), threads, progress)
+
     def _call(
         self,
         work: Work,
@@ -142,9 +159,7 @@ class Host:
         kernel: Callable[[_cpu.Pass, Ints], Result],
         progress: Progress | None,
     ) -> Result:
-        native = _cpu.Pass(
-            work.table(), self._extents, self._files, isa(), self.settings.threads, progress
-        )
+        native = self._pass(work, progress)
         try:
             with file_errors("a file"):
                 return kernel(native, origins)

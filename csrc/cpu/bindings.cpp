@@ -47,6 +47,9 @@ class Pass {
     (Survey{table, stores, kernels, crew}.*method)(arguments...);
   }
 
+  // Made once, so that a slider can change the weights and mix again.
+  const Schedule& schedule() { return schedule_ ? *schedule_ : schedule_.emplace(table, stores); }
+
   const Table table;
   Stores stores;
   const Kernels& kernels;
@@ -62,6 +65,7 @@ class Pass {
 
   OwnedTable owned_;
   py::object extents_;
+  std::optional<Schedule> schedule_;
   std::optional<py::function> progress_;
 };
 
@@ -70,7 +74,7 @@ Array<Fault> mix(Pass& pass, bool strict) {
   Fault* first = faults.mutable_data();
   {
     const py::gil_scoped_release released;
-    run(pass.table, pass.stores, pass.kernels, pass.crew, strict, first);
+    run(pass.table, pass.stores, pass.schedule(), pass.kernels, pass.crew, strict, first);
   }
   return faults;
 }
@@ -184,6 +188,8 @@ void bind_passes(py::module_& module) {
       .def(py::init<const OwnedTable&, Array<Extent>,
                     const std::vector<std::tuple<int32_t, std::string, bool>>&, const std::string&,
                     int, std::optional<py::function>>())
+      .def("make_schedule", [](Pass& self) { self.schedule(); })
+      .def_property("threads", nullptr, [](Pass& self, int count) { self.crew.threads = count; })
       .def("mix", &mix, "strict"_a)
       .def("gram", &gram, "inputs"_a, "relative"_a)
       .def("summarize", &summarize)

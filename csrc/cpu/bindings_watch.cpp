@@ -36,7 +36,8 @@ class Watch {
       : exchange_(exchange_of(type)), data_ptr_(type.attr("data_ptr")) {
     for (size_t i = 0; i < holders.size(); ++i) add_places(holders[i], keys[i]);
     for (const py::handle tensor : tensors) {
-      tensors_.emplace_back(own(tensor), fingerprint(tensor.ptr()));
+      tensors_.push_back(
+          {own(tensor), fingerprint(tensor.ptr()), tensor.attr("_cdata").cast<uintptr_t>()});
     }
   }
 
@@ -44,13 +45,28 @@ class Watch {
     for (const Place& place : places_) {
       if (!place.is_current()) return true;
     }
-    for (const auto& [tensor, seen] : tensors_) {
-      if (fingerprint(tensor.ptr()) != seen) return true;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      // Between steps the model has run, and pushed all these objects out of the cache.
+      if (i + kAhead < tensors_.size()) tensors_[i + kAhead].prefetch();
+      if (fingerprint(tensors_[i].object.ptr()) != tensors_[i].seen) return true;
     }
     return false;
   }
 
  private:
+  static constexpr size_t kAhead = 4;
+
+  struct Watched {
+    py::object object;
+    uint64_t seen;
+    uintptr_t inside;  // where torch keeps the tensor's description; only ever a hint
+
+    void prefetch() const {
+      __builtin_prefetch(object.ptr());
+      for (int i = 0; i < 192; i += 64) __builtin_prefetch(reinterpret_cast<char*>(inside + i));
+    }
+  };
+
   struct Place {
     py::object holder, key, value;
     Py_ssize_t entry = 0;  // where a dict has the key, which is quicker to look at than to find
@@ -102,7 +118,7 @@ class Watch {
   const DlExchange* exchange_;
   py::object data_ptr_;
   std::vector<Place> places_;
-  std::vector<std::pair<py::object, uint64_t>> tensors_;
+  std::vector<Watched> tensors_;
 };
 
 }  // namespace

@@ -91,8 +91,8 @@ class Worker {
 
 }  // namespace
 
-void run(const Table& table, Stores& stores, const Kernels& kernels, Crew crew, bool strict,
-         Fault* faults) {
+void run(const Table& table, Stores& stores, const Schedule& schedule, const Kernels& kernels,
+         Crew crew, bool strict, Fault* faults) {
   std::fill_n(faults, table.size, kNoFault);
   std::mutex faults_lock;
   const auto report = [&](int64_t job, Fault fault) {
@@ -100,7 +100,6 @@ void run(const Table& table, Stores& stores, const Kernels& kernels, Crew crew, 
     faults[job] = earlier(faults[job], fault);
     return !strict && table.jobs[job].op != kEqual;
   };
-  const Schedule schedule(table, stores);
   // A thread that waits for the disk leaves its core to another.
   if (schedule.writes_files()) crew.threads += std::min(crew.threads, kMaxExtraWriters);
   parallel_for(crew, schedule, [&] {

@@ -39,7 +39,8 @@ class Case {
     const std::vector<Extent> places = extents();
     Stores view(places.data(), places.size(), {});
     std::vector<Fault> faults(jobs.size());
-    run(table(), view, kernels, {threads, nullptr, 1 << 18}, false, faults.data());
+    run(table(), view, Schedule(table(), view), kernels, {threads, nullptr, 1 << 18}, false,
+        faults.data());
     return faults;
   }
 
