@@ -108,6 +108,7 @@ void run(const Table& table, Stores& stores, const Schedule& schedule, const Ker
       return worker.run(chunk, report);
     };
   });
+  stores.close_files();
 }
 
 }  // namespace ckpt

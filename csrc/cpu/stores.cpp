@@ -8,6 +8,7 @@
 #endif
 
 #include <cerrno>
+#include <utility>
 
 namespace ckpt {
 
@@ -16,6 +17,13 @@ constexpr int kMaxKeptOpen = 32;
 constexpr int64_t kWriteBehindBytes = 8 << 20;
 
 constexpr int64_t kDirectFrom = 256 << 10;
+
+// NFS and FUSE may report a failed write, or a full quota, only when the file is closed.
+static void close_checked(int descriptor, const FileSpec& spec) {
+  if (descriptor >= 0 && close(descriptor) != 0 && spec.writable && errno != EINTR) {
+    throw FileError(spec.path, errno);
+  }
+}
 
 class Stores::Descriptor {
  public:
@@ -30,6 +38,10 @@ class Stores::Descriptor {
   }
   ~Descriptor() {
     if (owned_) close(value);
+  }
+  // After writing. A descriptor that is kept open is checked by `Stores::close_files` instead.
+  void finish(const File& file) {
+    if (std::exchange(owned_, false)) close_checked(value, file.spec);
   }
   int value;
   bool is_new = false;
@@ -51,6 +63,15 @@ Stores::~Stores() {
     if (file && file->descriptor >= 0) close(file->descriptor);
     if (file && file->direct_descriptor >= 0) close(file->direct_descriptor);
   }
+}
+
+void Stores::close_files() {
+  for (const auto& file : files_) {
+    if (!file) continue;
+    close_checked(file->descriptor.exchange(-1), file->spec);
+    close_checked(file->direct_descriptor.exchange(-1), file->spec);
+  }
+  kept_open_ = 0;
 }
 
 void Stores::check(const Operand& operand, int64_t start, int64_t count) const {
@@ -118,7 +139,7 @@ bool Stores::write_direct([[maybe_unused]] int32_t store, [[maybe_unused]] int64
   // With larger pages, a cached write could share one with a direct write, and undo it.
   if (file.refuses_direct || sysconf(_SC_PAGESIZE) != kPage) return false;
   try {
-    const Descriptor descriptor(*this, file, file.direct_descriptor, O_WRONLY | O_DIRECT);
+    Descriptor descriptor(*this, file, file.direct_descriptor, O_WRONLY | O_DIRECT);
     if (descriptor.is_new) {
       // Network file systems need the cache to keep several writes in flight. Local ones take
       // direct writes in parallel only where the blocks are already allocated.
@@ -131,6 +152,7 @@ bool Stores::write_direct([[maybe_unused]] int32_t store, [[maybe_unused]] int64
       }
     }
     transfer(pwrite, descriptor.value, file.spec.path, from, size, offset);
+    descriptor.finish(file);
     return true;
   } catch (const FileError& error) {
     if (error.code != EINVAL) throw;
@@ -143,7 +165,7 @@ bool Stores::write_direct([[maybe_unused]] int32_t store, [[maybe_unused]] int64
 void Stores::write_cached(int32_t store, int64_t offset, const char* from, int64_t size) {
   if (size == 0) return;
   File& file = *files_[store];
-  const Descriptor descriptor(*this, file, file.descriptor, O_WRONLY);
+  Descriptor descriptor(*this, file, file.descriptor, O_WRONLY);
   transfer(pwrite, descriptor.value, file.spec.path, from, size, offset);
 #ifdef __linux__
   // Start the disk now, so that the final fsync has little left to wait for.
@@ -152,6 +174,7 @@ void Stores::write_cached(int32_t store, int64_t offset, const char* from, int64
     sync_file_range(descriptor.value, 0, offset, SYNC_FILE_RANGE_WRITE);
   }
 #endif
+  descriptor.finish(file);
 }
 
 char* Scratch::reserve(int64_t size) {

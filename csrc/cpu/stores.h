@@ -48,6 +48,8 @@ class Stores {
   }
   void read(int32_t store, int64_t offset, char* to, int64_t size);
   void write(int32_t store, int64_t offset, const char* from, int64_t size);
+  // Only once this has returned are the writes known to have worked.
+  void close_files();
 
  private:
   struct File {
