@@ -30,18 +30,25 @@ DELTAS: int
 ELECTED_SUM: int
 ELECTED_MEAN: int
 
+WEIGHT: int
+VARIANCE: int
+PICKED: int
+
 NO_FAULT: int
 NON_FINITE_INPUT: int
 OVERFLOW: int
 UNEQUAL: int
+NEGATIVE: int
 FAULT_INPUT_SHIFT: int
 FAULT_ELEMENT_SHIFT: int
 MAX_INPUTS: int
 STATISTICS_BLOCK: int
 MAX_BINS: int
+IDLE_SECONDS: int
 BLOCK_THREADS: int
 KERNELS: list[str]
 
+def address_space_is_limited() -> bool: ...
 def isas() -> list[str]: ...
 def copies(
     transfers: NDArray[Any], buffer: int, offset: int, inward: bool

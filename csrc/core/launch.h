@@ -53,6 +53,7 @@ struct alignas(16) Term {
 struct GpuJob {
   Mix mix;
   int64_t start, count;
+  double* own_weights;
   Term* terms;    // with room for every input
   bool on_curve;  // its weights are the curve's at t
 
@@ -70,6 +71,7 @@ CKPT_INLINE bool is_aligned(const char* tensor, int32_t dtype, int64_t index) {
 // depend on t, in follow_curve.
 CKPT_INLINE void plan(GpuJob& job) {
   Mix& mix = job.mix;
+  if (mix.role == kPicked) keep_heaviest(mix, job.own_weights);
   classify(mix);
   job.aligned = is_aligned(mix.out, mix.out_dtype, job.start);
   job.term_count = 0;

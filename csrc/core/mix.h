@@ -16,7 +16,8 @@ struct Mix {
   const double* weights;
   const Mask* masks;
   int size;
-  int32_t op;
+  int16_t op;
+  int16_t role;
   char* out;
   int32_t out_dtype;
 
@@ -34,6 +35,7 @@ CKPT_INLINE Mix mix_of(const Table& table, const Job& job) {
   mix.masks = table.masks ? table.masks + job.first_input : nullptr;
   mix.size = job.inputs;
   mix.op = job.op;
+  mix.role = job.role;
   mix.out_dtype = job.out.dtype;
   return mix;
 }
@@ -45,6 +47,14 @@ CKPT_INLINE int heaviest(const double* weights, int size) {
     if (weights[k] != 0 && (weights[best] == 0 || weights[k] > weights[best])) best = k;
   }
   return best;
+}
+
+// For kPicked: has the mix use `room` for weights, in which one input has them all.
+CKPT_INLINE void keep_heaviest(Mix& mix, double* room) {
+  const int chosen = heaviest(mix.weights, mix.size);
+  const double weight = mix.weights[chosen] != 0;  // an input of weight zero may not be read
+  for (int k = 0; k < mix.size; ++k) room[k] = k == chosen ? weight : 0;
+  mix.weights = room;
 }
 
 // Calls visit(k) for each input that a job reads.

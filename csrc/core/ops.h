@@ -192,7 +192,8 @@ CKPT_INLINE Fault mix_element(const Mix& mix, int64_t index) {
   evaluate<L, Sparse>(mix, index, result);
   if (all_in_range<L>(result, mix.out_dtype)) {
     store<L>(mix.out, mix.out_dtype, index, result);
-    return kNoFault;
+    return mix.role == kVariance && result[0] < 0 ? make_fault(index, mix.lead, kNegative)
+                                                  : kNoFault;
   }
   const Fault fault = judge(mix, index, result[0]);
   store_special(mix.out, mix.out_dtype, index, result[0] != result[0], result[0] < 0);

@@ -14,7 +14,7 @@ namespace ckpt {
 // kBytes stands for every dtype that is copied and never computed on.
 enum Dtype : int32_t { kF64, kF32, kBF16, kF16, kE4M3, kE5M2, kBytes };
 
-enum Op : int32_t {
+enum Op : int16_t {
   kSum,    // the weighted sum of the inputs
   kEqual,  // a copy of bytes on which the inputs must agree
   kPick,   // a copy of the bytes of the input with the largest weight
@@ -26,6 +26,13 @@ enum Op : int32_t {
 
 CKPT_INLINE bool is_exact(int32_t op) { return op == kEqual || op == kPick; }
 CKPT_INLINE bool is_sparse(int32_t op) { return op >= kDeltas; }
+
+// What a float tensor is, where that is not a weight.
+enum Role : int16_t {
+  kWeight,
+  kVariance,  // a negative result is a fault
+  kPicked,    // for kSum: the input with the largest weight takes all of it
+};
 
 constexpr int kMaxInputs = 1024;
 
@@ -44,7 +51,8 @@ struct Job {
   int64_t first_input;
   int64_t first_weight;
   int32_t inputs;
-  int32_t op;
+  int16_t op;
+  int16_t role;
   // Adjacent jobs with one group number cover the same elements and advance together, so that the
   // inputs they share are read once.
   int64_t group;
@@ -80,7 +88,7 @@ struct Table {
 
 // A bad result, packed so that the smallest fault of a job is its first, however work was split.
 using Fault = uint64_t;
-enum FaultKind : uint32_t { kNonFiniteInput, kOverflow, kUnequal };
+enum FaultKind : uint32_t { kNonFiniteInput, kOverflow, kUnequal, kNegative };
 constexpr Fault kNoFault = ~Fault{0};
 constexpr int kFaultInputShift = 2;
 constexpr int kFaultElementShift = 12;

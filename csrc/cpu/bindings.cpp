@@ -132,7 +132,7 @@ void translate(std::exception_ptr error) {
 
 void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Operand, offset, store, dtype);
-  PYBIND11_NUMPY_DTYPE(Job, out, start, count, first_input, first_weight, inputs, op, group);
+  PYBIND11_NUMPY_DTYPE(Job, out, start, count, first_input, first_weight, inputs, op, role, group);
   PYBIND11_NUMPY_DTYPE(Extent, address, size);
   PYBIND11_NUMPY_DTYPE(Cut, magnitude, index);
   PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale);
@@ -166,6 +166,10 @@ void bind_table(py::module_& module) {
       {"NON_FINITE_INPUT", kNonFiniteInput},
       {"OVERFLOW", kOverflow},
       {"UNEQUAL", kUnequal},
+      {"NEGATIVE", kNegative},
+      {"WEIGHT", kWeight},
+      {"VARIANCE", kVariance},
+      {"PICKED", kPicked},
       {"FAULT_INPUT_SHIFT", kFaultInputShift},
       {"FAULT_ELEMENT_SHIFT", kFaultElementShift},
       {"STATISTICS_BLOCK", kStatisticsBlock},
@@ -211,6 +215,8 @@ void bind_spline(py::module_& module) {
 }
 
 void bind_memory(py::module_& module) {
+  module.attr("IDLE_SECONDS") = Block::kIdleSeconds;
+  module.def("address_space_is_limited", &address_space_is_limited);
   py::class_<Mapping>(module, "Mapping", py::buffer_protocol())
       .def_buffer([](Mapping& self) {
         return py::buffer_info(static_cast<const uint8_t*>(self.data), py::ssize_t(self.size));

@@ -35,7 +35,7 @@ py::tuple copies(const Array<Transfer>& transfers, int32_t buffer, int64_t offse
     const Transfer& transfer = transfers.data()[i];
     const Operand stored{transfer.offset, int32_t(transfer.store), kBytes};
     const Operand buffered{offset + transfer.buffer_offset, buffer, kBytes};
-    jobs.push_back({inward ? buffered : stored, 0, transfer.size, i, 0, 1, kPick, i});
+    jobs.push_back({inward ? buffered : stored, 0, transfer.size, i, 0, 1, kPick, kWeight, i});
     inputs.push_back(inward ? stored : buffered);
   }
   return py::make_tuple(as_array(jobs), as_array(inputs));

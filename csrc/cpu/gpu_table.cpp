@@ -82,7 +82,8 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
   };
   for (int64_t j = 0; j < table_.size; ++j) {
     const Job& job = table_.jobs[j];
-    GpuJob gpu{mix_of(table_, job), job.start, job.count, terms, is_on_curve(job), false, false, 0};
+    GpuJob gpu{mix_of(table_, job), job.start, job.count, weights, terms,
+               is_on_curve(job),    false,     false,     0};
     Mix& mix = gpu.mix;
     if (!survey_ && job.out.store < 0) throw std::invalid_argument("a job has no output");
     check_job(job, table_, stores);
@@ -101,7 +102,7 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
     mix.inputs = inputs, mix.weights = weights;
     plan(gpu);
     move_to_device(mix.inputs), move_to_device(mix.weights), move_to_device(mix.masks);
-    move_to_device(gpu.terms);
+    move_to_device(gpu.own_weights), move_to_device(gpu.terms);
     reinterpret_cast<GpuJob*>(buffer)[j] = gpu;
     terms += job.inputs, inputs += job.inputs, weights += job.inputs;
   }

@@ -24,6 +24,8 @@
 namespace ckpt {
 
 constexpr int kGramTile = 256;
+// Rows of a Gram matrix that are summed at a time. All 1,024 would take 134 MB of lanes.
+constexpr int kGramBand = 32;
 
 // All but `nans` are over the finite elements.
 struct Summary {

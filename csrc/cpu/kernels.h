@@ -58,6 +58,7 @@ struct KernelSet {
 
   static Fault mix(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache) {
     if (mix.copies) return copy(mix, begin, end);
+    if (mix.role == kVariance) return one_by_one(mix, begin, end);  // they are few and small
     if (is_sparse(mix.op)) {
       return mix.wide ? mix_blocks<Doubles, true, 1>(mix, begin, end)
                       : mix_blocks<Floats, true, 2>(mix, begin, end);
@@ -68,6 +69,13 @@ struct KernelSet {
     const Fault fault = sum<StreamingFloats>(mix, begin, end);
     StreamingFloats::fence();
     return fault;
+  }
+
+  static Fault one_by_one(const Mix& mix, int64_t begin, int64_t end) {
+    if (is_sparse(mix.op)) {
+      return (mix.wide ? mix_elements<double, true> : mix_elements<float, true>)(mix, begin, end);
+    }
+    return (mix.wide ? mix_elements<double, false> : mix_elements<float, false>)(mix, begin, end);
   }
 
   template <class L>

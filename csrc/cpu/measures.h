@@ -47,25 +47,34 @@ struct Measures {
 
   static void gram(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,
                    double* result) {
+    for (int first = 0; first < mix.size; first += kGramBand) {
+      const int last = first + kGramBand < mix.size ? first + kGramBand : mix.size;
+      gram_band(mix, begin, end, relative, first, last, scratch, result);
+    }
+  }
+
+  // Rows [first, last) of the matrix, up to the diagonal, and their mirror image.
+  static void gram_band(const Mix& mix, int64_t begin, int64_t end, bool relative, int first,
+                        int last, double* scratch, double* result) {
     const int size = mix.size;
     double* const sums = scratch + size * kGramTile;
-    memset(sums, 0, sizeof(double) * kSumLanes * size * (size + 1) / 2);
+    memset(sums, 0, sizeof(double) * kSumLanes * (last - first) * last);
     for (int64_t tile = begin; tile < end; tile += kGramTile) {
       const int count = int(end - tile < kGramTile ? end - tile : kGramTile);
       double* lanes = sums;
-      for (int a = 0; a < size; ++a) {
+      for (int a = 0; a < last; ++a) {
         double* row = scratch + a * kGramTile;
         widen(mix, a, tile, tile + count, 0, row);
         if (relative && a > 0) {
           for (int i = 0; i < count; ++i) row[i] -= scratch[i];
         }
-        for (int b = 0; b <= a; ++b, lanes += kSumLanes) {
+        for (int b = 0; a >= first && b <= a; ++b, lanes += kSumLanes) {
           add_products(row, scratch + b * kGramTile, count, lanes);
         }
       }
     }
     const double* lanes = sums;
-    for (int a = 0; a < size; ++a) {
+    for (int a = first; a < last; ++a) {
       for (int b = 0; b <= a; ++b, lanes += kSumLanes) {
         Real sum[kDoubles];
         read(lanes, sum);

@@ -16,13 +16,17 @@ class Mapping {
   const int64_t size;
 };
 
+bool address_space_is_limited();
+
 // If memory has never been touched, gets all its pages in one call and returns true.
 bool populate(char* data, int64_t size);
 
 // Faulting in new pages costs more than the arithmetic, so a block that is freed waits in a bounded
-// pool for the next request of its size. Callers serialise access; the bindings do so with the GIL.
+// pool for the next request of its size.
 class Block {
  public:
+  static constexpr int kIdleSeconds = 5;  // after which it leaves the pool
+
   explicit Block(int64_t size);
   Block(const Block&) = delete;
   ~Block();

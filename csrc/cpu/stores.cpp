@@ -185,6 +185,7 @@ char* Scratch::reserve(int64_t size) {
 Mix Reader::gather(const Job& job, int64_t begin, int64_t end) {
   Mix mix = mix_of(table_, job);
   inputs_.resize(job.inputs);
+  if (job.role == kPicked) weights_.resize(job.inputs), keep_heaviest(mix, weights_.data());
   for_each_read(job.op, mix.weights, job.inputs,
                 [&](int k) { inputs_[k] = fetch(table_.inputs[job.first_input + k], begin, end); });
   mix.inputs = inputs_.data();

@@ -94,6 +94,7 @@ class Reader {
 
   const Table& table_;
   std::vector<Tensor> inputs_;
+  std::vector<double> weights_;
   Stores& stores_;
   std::map<std::tuple<int32_t, int64_t, int64_t>, char*> fetched_;
   std::vector<Scratch> buffers_;

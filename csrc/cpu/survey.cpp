@@ -34,7 +34,7 @@ void Survey::gram(bool relative, double* results) const {
   visit(true, [&] {
     return [&, scratch = Scratch()](int64_t job, const Mix& mix, const Chunk& chunk) mutable {
       const int64_t size = mix.size;
-      char* room = scratch.reserve(8 * (size * kGramTile + size * (size + 1) / 2 * kSumLanes));
+      char* room = scratch.reserve(8 * size * (kGramTile + kGramBand * kSumLanes));
       kernels.gram(mix, chunk.begin, chunk.end, relative, reinterpret_cast<double*>(room),
                    results + job * size * size);
     };

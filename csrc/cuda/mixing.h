@@ -112,7 +112,9 @@ CKPT_INLINE Unfinished sum_in_batches(const Share& share, int packs, int thread)
 
 // How many whole packs the fast paths can take.
 CKPT_INLINE int packs_in(const Share& share, int elements) {
-  return share.job.aligned && share.job.term_count > 0 ? share.count / elements : 0;
+  const GpuJob& job = share.job;
+  return job.aligned && job.term_count > 0 && job.mix.role != kVariance ? share.count / elements
+                                                                        : 0;
 }
 
 // One element at a time: a thread's unfinished packs, and its part of what follows the last pack.
@@ -294,7 +296,7 @@ struct FollowCurve {
       if (job.on_curve && shared.in_range) {
         job.mix.weights = shared.weights;
         plan(job);
-        job.mix.weights = weights;
+        if (job.mix.weights == shared.weights) job.mix.weights = weights;
       }
       at_address<GpuJob>(launch.jobs)[number] = job;
     });

@@ -58,6 +58,7 @@ class Case {
     const Op ops[] = {kSum, kSum, kSum, kSum, kEqual, kPick, kDeltas, kElectedSum, kElectedMean};
     Job job{};
     job.op = ops[pick(9)];
+    job.role = pick(4) != 0 ? kWeight : job.op == kSum && pick(2) ? kPicked : kVariance;
     aligned_ = pick(2);  // the wide accesses of a GPU need every tensor to be
     job.inputs = 1 + pick(8);
     job.start = !aligned_ && pick(3) == 0 ? pick(70) : 0;

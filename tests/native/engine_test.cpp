@@ -73,7 +73,7 @@ unsigned long long measure(Case data, const Kernels& kernels) {
   data.jobs.resize(1);
   Job& job = data.jobs[0];
   if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return 0;
-  job.op = kSum;
+  job.op = kSum, job.role = kWeight;
   job.out = {0, -1, kF32};
   data.weights.assign(data.weights.size(), 1);
   const std::vector<Extent> extents = data.extents();

@@ -97,7 +97,7 @@ void test_statistics(Case data) {
   data.jobs.resize(1);
   Job& job = data.jobs[0];
   if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return;
-  job.op = kSum, job.out = {0, -1, kF32};
+  job.op = kSum, job.role = kWeight, job.out = {0, -1, kF32};
   data.weights.assign(data.weights.size(), 1);
   const std::vector<Extent> extents = data.extents();
   Stores stores(extents.data(), extents.size(), {});
