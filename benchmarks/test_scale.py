@@ -10,7 +10,7 @@ import ckpt_fast as cf
 from benchmarks import baselines
 from benchmarks.measuring import assert_blend, command, evict, read_through
 from benchmarks.workloads import anchors
-from ckpt_fast.caches import MEMORY_BYTES
+from ckpt_fast.limits import memory_bytes
 
 SECTION = "Cold caches and scale"
 
@@ -79,7 +79,7 @@ def test_time_and_memory_by_size(times, count, remark, scratch):
         work,
         f"{usage.seconds:.1f} s, {(count + 1) * size / usage.seconds / 1e9:.1f} GB/s; "
         f"peak memory {usage.peak / 1e6:.0f} MB; "
-        f"inputs are {count * size / MEMORY_BYTES:.2f} of RAM, "
+        f"inputs are {count * size / memory_bytes():.2f} of RAM, "
         f"and were read from disk {usage.disk_bytes_read / count / size:.2f} times",
     )
 

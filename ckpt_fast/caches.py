@@ -1,39 +1,49 @@
-"""What is kept between calls: bounded, keyed so that a changed file misses, and releasable."""
+"""What is kept between calls: bounded, keyed so that a changed file misses, and soon dropped."""
 
 from __future__ import annotations
 
 import gc
-import os
+import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from ckpt_fast import _cpu
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 
-def _memory_bytes() -> int:
-    """The machine's memory, or a container's limit if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError), open(path) as limit:  # absent, or "max"
-            limits.append(int(limit.read()))
-    return min(limits)
-
-
-MEMORY_BYTES = _memory_bytes()
-
-_releasers: list[Callable[[], object]] = []
-
-
-def on_release(release: Callable[[], object]) -> None:
-    _releasers.append(release)
+_caches: list[Cache[Any, Any]] = []
+_sweeper: threading.Thread | None = None
 
 
 def release_memory() -> None:
     """Drop the file mappings, parsed headers and freed output buffers kept for later calls."""
-    for release in _releasers:
-        release()
+    for cache in _caches:
+        cache.discard_if(lambda key: True)
+    _cpu.Block.empty_pool()
+
+
+def _look_after_caches() -> None:
+    """Have a thread drop what goes unused. It ends when nothing is left, and at a fork."""
+    global _sweeper
+    if _sweeper is None or not _sweeper.is_alive():
+        _sweeper = threading.Thread(target=_sweep, name="ckpt_fast caches", daemon=True)
+        with suppress(RuntimeError):  # at the limit of threads, or at exit
+            _sweeper.start()
+
+
+def _sweep() -> None:
+    global _sweeper
+    while any(_caches):
+        time.sleep(1)
+        for cache in _caches:
+            cache.discard_unused_since(time.monotonic() - _cpu.IDLE_SECONDS)
+    _sweeper = None
+    if any(_caches):  # one came just as this thread was ending
+        _look_after_caches()
 
 
 @contextmanager
@@ -58,33 +68,43 @@ class Cache(Generic[Key, Value]):
     def __init__(self, limit: int, size: Callable[[Value], int]) -> None:
         self._limit = limit
         self._size = size
-        self._entries: dict[Key, tuple[Value, int]] = {}
-        on_release(self._entries.clear)
+        self._entries: dict[Key, tuple[Value, int, float]] = {}  # with its size, and last use
+        _caches.append(self)
 
     def get(self, key: Key, make: Callable[[], Value]) -> Value:
-        entry = self._entries.pop(key, None)
-        if entry is None:
+        if entry := self._entries.pop(key, None):
+            value, size, _ = entry
+        else:
             value = make()
             # The floor bounds the number of entries too.
-            entry = value, max(self._size(value), self._limit // 256)
-            if entry[1] > self._limit:
+            size = max(self._size(value), self._limit // 256)
+            if size > self._limit:
                 return value
-            self._shrink_to(self._limit - entry[1])
-        self._entries[key] = entry
-        return entry[0]
+            self._shrink_to(self._limit - size)
+        self._entries[key] = value, size, time.monotonic()
+        _look_after_caches()
+        return value
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def discard_if(self, stale: Callable[[Key], bool]) -> None:
         for key in self._entries.copy():
             if stale(key):
                 self._entries.pop(key, None)
 
+    def discard_unused_since(self, moment: float) -> None:
+        for key, (_, _, used) in self._entries.copy().items():
+            if used < moment:
+                self._entries.pop(key, None)
+
     def _shrink_to(self, target: int) -> None:
         entries = self._entries.copy()
-        total = sum(size for _, size in entries.values())
-        for key, (_, size) in entries.items():
+        total = sum(size for _, size, _ in entries.values())
+        for key, (_, size, _) in entries.items():
             if total <= target:
                 break
             self._entries.pop(key, None)

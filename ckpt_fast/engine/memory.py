@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt_fast import _cpu, caches, dtypes
+from ckpt_fast import _cpu, caches, dtypes, limits
 from ckpt_fast.dtypes import Dtype, Ints, Shape
 from ckpt_fast.errors import file_errors
 from ckpt_fast.formats.catalog import Catalog
@@ -21,18 +21,24 @@ if TYPE_CHECKING:
 _POOLED_FROM = 16 << 10
 
 _mappings: caches.Cache[SourceFile, _cpu.Mapping] = caches.Cache(
-    limit=caches.MEMORY_BYTES // 2, size=lambda mapping: mapping.size
+    limit=limits.memory_bytes() // 2, size=lambda mapping: mapping.size
 )
-_cpu.Block.limit_pool(caches.MEMORY_BYTES // 3)
-caches.on_release(_cpu.Block.empty_pool)
+_cpu.Block.limit_pool(limits.memory_bytes() // 3)
 
 
 def map_files(files: Sequence[SourceFile]) -> list[_cpu.Mapping | None]:
     """A mapping of each file, or None where its file system has none to give."""
     if not all(file in _mappings for file in files):
-        # A mapping keeps a deleted file's disk space in use.
-        _mappings.discard_if(lambda file: not file.is_current())
-    return [_map_or_none(file) for file in files]
+        unmap_deleted()
+    mappings = [_map_or_none(file) for file in files]
+    if mappings and _cpu.address_space_is_limited():
+        _mappings.discard_if(lambda file: True)  # they count against the limit, used or not
+    return mappings
+
+
+def unmap_deleted() -> None:
+    """A mapping keeps a deleted file's disk space in use."""
+    _mappings.discard_if(lambda file: not file.is_current())
 
 
 def _map_or_none(file: SourceFile) -> _cpu.Mapping | None:

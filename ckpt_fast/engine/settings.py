@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
-from ckpt_fast import _cpu
+from ckpt_fast import _cpu, limits
 from ckpt_fast.errors import ArgumentError, unknown
 
 if TYPE_CHECKING:
@@ -60,7 +60,6 @@ def thread_count() -> int:
         if not chosen.isdecimal() or not 1 <= int(chosen) <= 4096:
             raise ArgumentError(f"CKPT_FAST_THREADS is {chosen!r}; it must be from 1 to 4096")
         return int(chosen)
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores: int = len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = limits.cores()
     torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     return min(cores, torch_threads()) if torch_threads else cores
