@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,14 @@ def device(request):
         return request.param
     request.getfixturevalue("lazy_gpu")
     return "cpu"
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and Python then installs no handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(params=_cpu.isas())

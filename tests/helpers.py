@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckpt_fast import reference
+from ckpt_fast import CheckpointWarning, reference
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, E4M3, E5M2]
@@ -36,6 +37,22 @@ def save_model(folder, tensors, **json_files):
     for name, content in json_files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
+
+
+def files_in(folder, contents):
+    """Each content is text, or else is written as JSON."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def notes_of(call, *arguments, **options):
+    """All that ckpt_fast says during a call."""
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        call(*arguments, **options)
+    return "\n".join(str(note.message) for note in seen if note.category is CheckpointWarning)
 
 
 def load(path):

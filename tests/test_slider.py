@@ -1,6 +1,7 @@
 import collections
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -197,3 +198,62 @@ def test_the_watch_sees_a_tensor_replaced_or_moved(dlpack):
             assert not watch.changed()
             change(holder)
             assert watch.changed()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("write", ["slider", "into"])
+def test_a_curve_keeps_an_anchor_that_it_overwrites(write, tied, device):
+    model, other = network(0, tied).to(device), network(1, tied)
+    curve = cf.Curve([model, other])
+    middle, expected = curve(0.5), cf.blend([model, other]).state_dict()
+    move(curve.bind(model), 0.5) if write == "slider" else curve(0.5).into(model)
+    for result in (weights_of(model), middle.state_dict(), curve(0.5).state_dict()):
+        assert_identical(result, expected)
+    move(curve.bind(model), 0)
+    assert_identical(weights_of(model), weights_of(network(0, tied)))
+
+
+def test_a_blend_into_its_own_input_goes_on_from_the_result():
+    average, model = {"w": torch.zeros(3)}, {"w": torch.full((3,), 8.0)}
+    step = cf.blend([average, model])
+    step.into(average)
+    step.into(average)
+    assert average["w"].tolist() == [6, 6, 6]
+
+
+def test_new_weights_take_effect_inside_autocast():
+    layer, seen = torch.nn.Linear(1, 1, bias=False), []
+    states = [{"weight": torch.full((1, 1), float(k))} for k in range(5)]
+    slider = cf.Curve(states[:2]).bind(layer)
+    with torch.no_grad(), torch.autocast("cpu"):
+        for write in (
+            lambda: slider.set(0),
+            lambda: slider.set(1),
+            lambda: cf.blend([states[2]]).into(layer),
+            lambda: cf.set_state(layer, states[3]),
+        ):
+            write()
+            seen.append(layer(torch.ones(1)).item())
+        with cf.swap_state(layer, states[4]):
+            seen.append(layer(torch.ones(1)).item())
+        seen.append(layer(torch.ones(1)).item())
+    assert seen == [0, 1, 2, 3, 4, 3]
+
+
+def test_two_threads_leave_one_point():
+    a, b, target = ({f"t{i}": torch.full((50_000,), k) for i in range(40)} for k in (0.0, 1.0, 9.0))
+    slider = cf.Curve([a, b]).bind(target)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(40):
+            list(pool.map(slider.set, (0.25, 0.75)))
+            assert {x for tensor in target.values() for x in tensor[::9999].tolist()} == {slider.t}
+
+
+def test_steps_on_two_streams_keep_their_order(lazy_gpu):
+    a, b, target = ({"w": torch.full((9,), k)} for k in (0.0, 1.0, 9.0))
+    slider = cf.Curve([a, b]).bind(target)
+    slider.set(0.25)
+    lazy_gpu.current = lazy_gpu.new_stream()
+    slider.set(0.75)
+    lazy_gpu.current.synchronize()
+    assert (lazy_gpu.idle, target["w"][0]) == (True, 0.75)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_fast import dtypes
-from ckpt_fast.blending import embeddings, names
+from ckpt_fast import _cpu, dtypes
+from ckpt_fast.blending import embeddings, names, roles
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.blending.conflicts import conflicts
 from ckpt_fast.blending.plan import Layout, line_up
@@ -20,6 +20,7 @@ from ckpt_fast.blending.quantized import Input, dequantized
 from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Flags, Ints
 from ckpt_fast.engine import tables
+from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import MismatchError, counted, listing
 from ckpt_fast.formats.adapters import has_factors
 from ckpt_fast.formats.catalog import Catalog
@@ -98,7 +99,7 @@ def _described(catalog: Catalog, rows: Sequence[int]) -> list[str]:
 
 
 def align_exactly(checkpoints: Sequence[Checkpoint]) -> Alignment:
-    """Every checkpoint must have the same names and shapes."""
+    """Every checkpoint must have the same names and shapes, and every float is a weight."""
     inputs = [dequantized(checkpoint) for checkpoint in checkpoints]
     for scaled in (entry for entry in inputs if entry.scaled):
         raise MismatchError(
@@ -112,9 +113,8 @@ def align_exactly(checkpoints: Sequence[Checkpoint]) -> Alignment:
     ]
     if problems := [problem for pairing in pairings[1:] for problem in pairing.problems()]:
         raise MismatchError("\n".join(problems))
-    return Alignment(
-        _layout(pairings, None), Template(model.checkpoint), (), _recipe(checkpoints, None)
-    )
+    layout = replace(_layout(pairings, None), roles=np.full(len(model.catalog), _cpu.WEIGHT))
+    return Alignment(layout, Template(model.checkpoint), (), _recipe(checkpoints, None))
 
 
 def align(
@@ -238,9 +238,13 @@ def _shared_lengths(pairings: Sequence[Pairing], notes: list[str]) -> Ints:
     model = pairings[0].model
     catalog, lengths = model.catalog, tables.lengths(model.catalog)
     blended = lengths.copy()
+    positions = [row for row, name in enumerate(catalog.names) if name.endswith(roles.POSITIONS)]
     for pairing in pairings:
         theirs = pairing.input.catalog
         blended[pairing.missing()] = 0
+        for row in (row for row in positions if blended[row]):
+            if first_difference(catalog.take([row]), theirs.take([pairing.rows[row]])) is not None:
+                blended[row] = 0
         misfits = np.flatnonzero(pairing.misfits())
         sizes = [embeddings.vocabulary_size(side) for side in (catalog, theirs) if len(misfits)]
         resized = False

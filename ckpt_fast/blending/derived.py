@@ -29,7 +29,10 @@ def cast(checkpoint: Checkpoint, dtype: Dtype) -> Checkpoint:
         return checkpoint
     names = [catalog.names[row] for row in np.flatnonzero(lossy).tolist()]
     rounded = catalog.with_computed(
-        {name: (Mixed((Stored.of(catalog, name),), (1.0,), dtype), dtype) for name in names}
+        {
+            name: (Mixed((Stored.of(catalog, name),), (1.0,), dtype, name, checkpoint.label), dtype)
+            for name in names
+        }
     )
     return Checkpoint.from_catalog(replace(rounded, ties=catalog.ties), checkpoint.origin)
 
@@ -58,7 +61,9 @@ def baked(model: Model, label: str, dtype: Dtype | None) -> Checkpoint:
         tensor = terms[0][0]
         if own.kind == "float" and (len(terms) > 1 or tensor.dtype is not own):
             inputs, weights = zip(*terms)
-            tensor = Stored(Mixed(inputs, weights, dtype or own), 0, dtype or own, shape)
+            tensor = Stored(
+                Mixed(inputs, weights, dtype or own, name, label), 0, dtype or own, shape
+            )
         entries.append((name, shape, tensor.dtype, tensor.store, tensor.offset))
     result = Checkpoint.from_catalog(
         catalog_of(entries, plan.ties()), replace(base.origin, label=label)

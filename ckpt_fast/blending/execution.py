@@ -10,19 +10,23 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
+from ckpt_fast.blending import roles
 from ckpt_fast.blending.plan import Coefficients, Layout, Plan
-from ckpt_fast.dtypes import Floats, Ints
+from ckpt_fast.dtypes import Flags, Floats, Ints
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.backends import open_backend
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
 from ckpt_fast.engine.tables import ABSENT, AnyStore, Fault, Progress, Records, Work
 from ckpt_fast.errors import CheckpointError, MismatchError, NonFiniteError
+from ckpt_fast.formats.catalog import files_under
 from ckpt_fast.formats.files import SourceFile
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
 _STRETCH_TENSORS = 4096
+# A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
+_MATRIX_COPIES = 16
 
 
 class Task(NamedTuple):
@@ -54,11 +58,21 @@ class Compiled:
                 if dtype.kind == "integer"
                 else f"{dtype.name} tensors can be copied but not blended"
             )
+            if name.endswith(roles.POSITIONS):
+                why = "Pass like= (--like) to keep one model's own"
             return MismatchError(
                 f"the {dtype} tensor {name!r} of {culprit} differs from another input's. {why}."
             )
         place = [int(i) for i in np.unravel_index(fault.element, layout.shapes[row] or (1,))]
-        if fault.kind == _cpu.NON_FINITE_INPUT:
+        if fault.kind == _cpu.NEGATIVE:
+            problem = (
+                f"the variance {name!r} would be negative at {place}, which makes a model give NaN"
+            )
+            remedy = (
+                "Give variances weights from 0 to 1, by a pattern such as 'running_var', or on a "
+                "curve use order 1"
+            )
+        elif fault.kind == _cpu.NON_FINITE_INPUT:
             problem, remedy = (
                 f"{culprit} holds NaN or infinity in {name!r} at {place}",
                 "Leave it out",
@@ -82,14 +96,15 @@ class Compiler:
         self.stores = list(outputs)
         self._numbers: dict[Layout, Ints] = {}
         seen: dict[object, int] = {}
-        for layout in dict.fromkeys(task.plan.layout for task in tasks):
-            numbers = []
-            for store in layout.stores:
+        for layout, used in _stores_in_use(tasks).items():
+            self._numbers[layout] = numbers = np.full(len(layout.stores) + 1, ABSENT)
+            own = []
+            for store in map(layout.stores.__getitem__, used.tolist()):
                 key = store if type(store) is SourceFile else id(store)
-                numbers.append(seen.setdefault(key, len(self.stores)))
-                if numbers[-1] == len(self.stores):
+                own.append(seen.setdefault(key, len(self.stores)))
+                if own[-1] == len(self.stores):
                     self.stores.append(store)
-            self._numbers[layout] = np.array([*numbers, ABSENT])
+            numbers[used] = own
 
     def inputs(self, layout: Layout, rows: Ints, kept: bool = False) -> Records:
         operands = (layout.kept if kept else layout.inputs).take(rows, axis=0)
@@ -110,6 +125,16 @@ class Compiler:
             weights = plan.weights if len(plan.weights) == 1 else plan.weights[rows]
             jobs = _jobs(task.part(fixed), 2 * group[fixed], 0, blended[fixed], _cpu.SUM)
             table.add(number, rows, jobs, self.inputs(layout, rows), Coefficients(weights))
+            if (picked := solved & (layout.roles[task.rows] == _cpu.PICKED)).any():
+                rows, solved = task.rows[picked], solved & ~picked
+                jobs = _jobs(task.part(picked), 2 * group[picked], 0, blended[picked], _cpu.SUM)
+                table.add(
+                    number,
+                    rows,
+                    jobs,
+                    self.inputs(layout, rows),
+                    Coefficients(plan.prominence(rows)),
+                )
             if plan.solver and surveyor and solved.any():
                 rows, inputs = task.rows[solved], self.inputs(layout, task.rows[solved])
                 found = plan.solver(
@@ -128,11 +153,24 @@ class Compiler:
         return table.finish(self.stores, tasks)
 
 
+def _stores_in_use(tasks: Sequence[Task]) -> dict[Layout, Ints]:
+    """One shard of an output reads only a few of the inputs' shards."""
+    used: dict[Layout, Flags] = {}
+    for task in tasks:
+        layout = task.plan.layout
+        if layout not in used:
+            used[layout] = np.zeros(len(layout.stores) + 1, dtype=bool)  # the last is for ABSENT
+        used[layout][layout.inputs["store"][task.rows]] = True
+        used[layout][layout.kept["store"][task.rows]] = True
+    return {layout: np.flatnonzero(flags[:-1]) for layout, flags in used.items()}
+
+
 def _jobs(task: Task, group: Ints, start: Ints | int, count: Ints, float_op: Ints | int) -> Records:
     codes = task.plan.layout.dtypes[task.rows]
     scalar = dtypes.IS_INTEGER[codes] & (8 * count == dtypes.BITS[codes])
     jobs = np.empty(len(count), _cpu.JOB)
     jobs["op"] = np.where(dtypes.IS_FLOAT[codes], float_op, np.where(scalar, _cpu.PICK, _cpu.EQUAL))
+    jobs["role"] = np.where(dtypes.IS_FLOAT[codes], task.plan.layout.roles[task.rows], _cpu.WEIGHT)
     jobs["out"], jobs["start"], jobs["count"], jobs["group"] = task.outputs, start, count, group
     return jobs
 
@@ -194,25 +232,28 @@ def between(
 
 
 def _stretches(
-    tasks: Sequence[Task], groups: Sequence[Ints]
+    tasks: Sequence[Task], groups: Sequence[Ints], memory: int
 ) -> Iterator[tuple[Sequence[Task], Sequence[Ints], float, float]]:
     """The tasks in parts of bounded size, with the share of the work before and after each."""
-    count = max(int(group.max(initial=0)) for group in groups) + 1
     terms = sum(len(task.rows) * task.plan.layout.width for task in tasks)
-    solving = any(task.plan.solver and task.plan.layout.files for task in tasks)
-    if not solving and terms <= 64 * _STRETCH_TENSORS:
+    if not any(task.plan.solver for task in tasks) and terms <= 64 * _STRETCH_TENSORS:
         yield tasks, groups, 0, 1
         return
-    sizes, entries = np.zeros(count), np.zeros(count)
+    first = min(int(group.min()) for group in groups if len(group))
+    count = max(int(group.max(initial=0)) for group in groups) + 1 - first
+    sizes, load = np.zeros(count), np.zeros(count)
     for task, group in zip(tasks, groups):
         layout = task.plan.layout
-        np.maximum.at(sizes, group, 2.0 * layout.width * layout.lengths[task.rows])
-        entries += np.bincount(group, minlength=count) * layout.width
-    load = np.cumsum(entries / (16 * _STRETCH_TENSORS) + solving * sizes / _STRETCH_BYTES)
+        np.maximum.at(sizes, group - first, 2.0 * layout.width * layout.lengths[task.rows])
+        matrices = bool(task.plan.solver) * _MATRIX_COPIES * 8 * layout.width**2 / memory
+        each = layout.width / (16 * _STRETCH_TENSORS) + matrices
+        load += np.bincount(group - first, minlength=count) * each
+    rereads = any(task.plan.solver and task.plan.layout.files for task in tasks)
+    load = np.cumsum(load + rereads * sizes / _STRETCH_BYTES)
     cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]
     done = np.append(0, np.cumsum(sizes)) / max(sizes.sum(), 1)
     for begin, end in itertools.pairwise(cuts):
-        parts, part_groups = between(tasks, groups, begin, end)
+        parts, part_groups = between(tasks, groups, first + begin, first + end)
         if parts:
             yield parts, part_groups, done[begin], done[end]
 
@@ -222,24 +263,28 @@ def execute(
     outputs: Sequence[AnyStore],
     settings: Settings,
     progress: Progress | None = None,
+    groups: Sequence[Ints] | None = None,
 ) -> None:
-    if not tasks:
+    """`groups` are the tasks' turns, if the caller has them already."""
+    if not any(len(task.rows) for task in tasks):
         return
-    layouts = dict.fromkeys(task.plan.layout for task in tasks)
-    for layout in layouts:
-        layout.check_files()
     compiler = Compiler(tasks, outputs)
+    files = files_under(compiler.stores[len(outputs) :])  # type: ignore[arg-type]
+    for file in files:
+        file.check()
     backend = open_backend(compiler.stores, settings)
     surveyor = Surveyor(backend)
     try:
-        for parts, groups, before, after in _stretches(tasks, turns(tasks)):
+        for parts, part_groups, before, after in _stretches(
+            tasks, groups or turns(tasks), settings.memory
+        ):
             surveyor.forget()
-            compiled = compiler.compile(parts, groups, surveyor)
+            compiled = compiler.compile(parts, part_groups, surveyor)
             if fault := backend.mix(compiled.work, tables.portion(progress, before, after)):
                 raise compiled.error(fault)
             if progress:
                 progress(after)
     finally:
         # A file that changed is the true cause of whatever else went wrong.
-        for layout in layouts:
-            layout.check_files()
+        for file in files:
+            file.check()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
+from ckpt_fast.blending.roles import roles_of
 from ckpt_fast.dtypes import Dtype, Floats, Ints, Shape
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.tables import ABSENT, Records
@@ -37,6 +38,7 @@ class Layout:
     files: list[SourceFile]  # must not change while the plan is in use
     # Names that are one tensor in every input, and so in the output: {later name: first name}.
     ties: Mapping[str, str]
+    roles: Ints  # [T]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -73,7 +75,9 @@ class Layout:
             [column[row] for row in rows.tolist()] for column in (self.names, self.shapes)
         )
         columns = self.dtypes[rows], self.lengths[rows], inputs, self.blended[rows], kept
-        return Layout(names, shapes, *columns, stores, self.labels, files_under(stores), {})
+        return Layout(
+            names, shapes, *columns, stores, self.labels, files_under(stores), {}, self.roles[rows]
+        )
 
     def inputs_of(self, row: int) -> Catalog:
         """The bytes of each input that one tensor is made from."""
@@ -105,6 +109,7 @@ def line_up(
     labels: Sequence[str],
     blended: Ints | None = None,
     default_dtypes: Sequence[Ints] | None = None,
+    has_roles: bool = True,
 ) -> Layout:
     """The layout that gives `model`'s tensors from `rows` of each input, -1 where it has none.
 
@@ -126,8 +131,9 @@ def line_up(
         seen[present] |= np.where(dtypes.IS_FLOAT[own], 1 << own, 0)
     codes = np.where(seen > 0, dtypes.PROMOTED[seen], model.dtypes)
     ties = _common_ties(model, inputs, rows, keeps)
+    roles = roles_of(model.names) if has_roles else np.full(len(model), _cpu.WEIGHT)
     parts = model.names, model.shapes, codes, lengths, operands, blended, kept
-    return Layout(*parts, stores, list(labels), files_under(stores), ties)
+    return Layout(*parts, stores, list(labels), files_under(stores), ties, roles)
 
 
 def _common_ties(
@@ -147,7 +153,7 @@ def _common_ties(
 
 def layout_of(catalog: Catalog, label: str) -> Layout:
     """One checkpoint as it stands."""
-    return line_up(catalog, [catalog], [np.arange(len(catalog))], [label])
+    return line_up(catalog, [catalog], [np.arange(len(catalog))], [label], has_roles=False)
 
 
 class Coefficients(NamedTuple):
@@ -182,6 +188,17 @@ class Plan:
                     f"tensor {layout.names[row]!r} is {dtypes.ALL[layout.dtypes[row]].name}, which "
                     "can be copied but not scaled by weights that do not sum to one"
                 )
+
+    def prominence(self, rows: Ints) -> Floats:
+        """[rows, K] weights to choose an input by, where a solver's own would depend on the data."""
+        if "t" in self.parameters:
+            return np.column_stack([1 - self.parameters["t"][rows], self.parameters["t"][rows]])
+        if "weight" not in self.parameters:
+            return np.ones((len(rows), self.layout.width))
+        own = self.parameters["weight"][rows]
+        # A base is chosen only if no model has any weight.
+        base = np.repeat(~own.any(axis=1, keepdims=True), self.layout.width - own.shape[1], axis=1)
+        return np.column_stack([base, own])
 
     def parameters_of(self, rows: Ints) -> Parameters:
         return {name: values[rows] for name, values in self.parameters.items()}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ckpt_fast import dtypes
+from ckpt_fast import _cpu, dtypes
 from ckpt_fast.blending.plan import Plan
 from ckpt_fast.engine.tables import ABSENT, ITEM_SIZE
 from ckpt_fast.formats.catalog import Computed
@@ -26,6 +26,8 @@ def settings(plan: Plan) -> list[str]:
             if not name.startswith("_")
         )
         line = "; ".join(numbers) if dtypes.IS_FLOAT[layout.dtypes[row]] else "copied"
+        if layout.roles[row] == _cpu.PICKED and line != "copied":
+            line = "from the heaviest input"
         if layout.blended[row] < layout.lengths[row]:
             kept = f"kept from {layout.labels[-1]}"
             line = f"{line}; extra rows {kept}" if layout.blended[row] else kept

@@ -76,7 +76,7 @@ class Scaled(Computed):
     def stored_bytes(self) -> int:
         return self.values.stored_bytes + self.scales.stored_bytes
 
-    def fill(self, out: Bytes, offset: int) -> None:
+    def fill(self, out: Bytes, offset: int, strict: bool) -> None:
         flat, position = out.view(np.float32), offset // 4
         self.values.read_into(flat, position, dtypes.F32)
         scales = self.scales.to_numpy()

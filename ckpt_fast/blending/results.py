@@ -31,10 +31,18 @@ class Blend:
         self.notes = list(notes)  # what was renamed, kept, left out or in conflict
 
     @classmethod
-    def weighted(cls, alignment: Alignment, weights: Floats, /, **recipe: Any) -> Blend:
+    def weighted(
+        cls, alignment: Alignment, weights: Floats, /, keeps_inputs: bool = False, **recipe: Any
+    ) -> Blend:
         plan = Plan(alignment.layout, weights)
         return cls(
-            Model((plan,), alignment.template, {**alignment.recipe, **recipe}), alignment.notes
+            Model(
+                (plan,),
+                alignment.template,
+                {**alignment.recipe, **recipe},
+                keeps_inputs=keeps_inputs,
+            ),
+            alignment.notes,
         )
 
     def __repr__(self) -> str:
@@ -59,7 +67,10 @@ class Blend:
         if self.model.review:
             self.model.review(targets.main_dtype(target))
         settings = Settings(check_finite, route=route)
-        targets.write_into(self.model.plans, target, self.model.template.ties_head, settings)
+        model = self.model
+        targets.write_into(
+            model.plans, target, model.template.ties_head, settings, keeps_inputs=model.keeps_inputs
+        )
 
     def save(
         self,

@@ -34,12 +34,8 @@ def write_shards(
     settings = replace(settings, streaming=True)
     # A name of its own for each attempt, since a worker taken for dead may still be writing.
     files = [OutputFile(str(job.work_folder / os.urandom(8).hex()), job.size) for job in jobs]
-    tasks, owners = [], []
-    for number, job in enumerate(jobs):
-        for task in job.tasks:
-            task.outputs["store"] = number
-            tasks.append(task)
-            owners.append(number)
+    tasks = [task for job in jobs for task in job.tasks]
+    owners = np.repeat(np.arange(len(jobs)), [len(job.tasks) for job in jobs])
     groups = turns(tasks) if tasks else []
     first, last = np.full(len(jobs), np.iinfo(np.int64).max), np.zeros(len(jobs), np.int64)
     np.minimum.at(first, owners, [group.min() for group in groups])
@@ -52,14 +48,18 @@ def write_shards(
         for number in np.flatnonzero(~started & (first < max(end, 1))).tolist():
             _create(files[number], jobs[number].header)
             started[number] = True
-        live = [
-            index for index, owner in enumerate(owners) if started[owner] and last[owner] >= end
-        ]
-        parts, _ = between([tasks[i] for i in live], [groups[i] for i in live], begin, end)
+        is_open = started & (last >= end)
+        live, places = np.flatnonzero(is_open[owners]).tolist(), np.cumsum(is_open) - 1
+        for index in live:
+            tasks[index].outputs["store"] = places[owners[index]]
+        parts, part_groups = between(
+            [tasks[i] for i in live], [groups[i] for i in live], begin, end
+        )
+        outputs = [files[number] for number in np.flatnonzero(is_open).tolist()]
         size = sum(_written(part) for part in parts)
         share = tables.portion(progress, done / total, (done + size) / total)
         with device_errors(settings.device):
-            execute(parts, files, settings, share)
+            execute(parts, outputs, settings, share, part_groups)
         for number in np.flatnonzero(last == end).tolist():
             with file_errors(jobs[number].path):
                 publish.sync(Path(files[number].path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -64,6 +65,7 @@ class Slider:
         self._plan = Plan(alignment.layout, np.full((1, width), 1 / width))
         self._originals: list[tuple[dict[str, torch.Tensor], Any]] = []
         self.t: Any = None  # the last point set
+        self._lock = threading.RLock()  # or two threads would leave a mix of two points
         self._parts: list[_Part] = []
         # Parts of earlier bindings that a CUDA graph may still replay; and what the others left.
         self._captured: list[_Part] = []
@@ -79,8 +81,12 @@ class Slider:
         if first:
             on_gpu = {device: own for device, own in settings.items() if gpu_for(own)}
             homes = [on_gpu.get(tensor.device) for tensor in placement.tensors]
-            self._plan = residency.with_own_anchors(placement.tasks[0], homes)
-            placement = replace(placement, tasks=[placement.tasks[0]._replace(plan=self._plan)])
+            [task], shared = placement.tasks, self._plan.layout
+            self._plan = residency.with_own_anchors(task, homes)
+            # The curve must go on seeing the anchor that is about to be overwritten as it is now.
+            for store in targets.overwritten(task, placement.tensors, spare_own=False):
+                shared.stores[store] = self._plan.layout.stores[store]
+            placement = replace(placement, tasks=[task._replace(plan=self._plan)])
         targets.check_exact_tensors(placement.tasks)
         self._retire_parts()
         parts = []
@@ -109,6 +115,10 @@ class Slider:
 
         On CUDA this only queues kernels, `t` may be a tensor on the GPU, and `check` raises instead.
         """
+        with self._lock:
+            self._set(t)
+
+    def _set(self, t: Any) -> None:
         import torch
 
         if not self._parts or self._watch.changed():
@@ -132,7 +142,7 @@ class Slider:
             self._move(self.t)
             raise NonFiniteError(f"{error} The target is back at t = {self.t}.") from None
         finally:
-            torch.autograd.graph.increment_version(self._tensors)
+            targets.mark_changed(self._tensors)
         self.t = t
 
     def _refuse_capture(self, why: str) -> None:
@@ -145,24 +155,26 @@ class Slider:
 
     def check(self) -> None:
         """Wait for the GPU, and raise if a `set` since the last check had a bad result or `t`."""
-        errors, self._unreported = self._unreported, []
-        for part in (*self._captured, *self._parts):
-            errors += part.take_errors()
+        with self._lock:
+            errors, self._unreported = self._unreported, []
+            for part in (*self._captured, *self._parts):
+                errors += part.take_errors()
         if errors:
             raise errors[0]
 
     def __enter__(self) -> Slider:
-        tensors = targets.tensors_of(self._target)
-        moving = catalog_of_tensors({name: tensors[name] for name in self._names}, "the target")
-        self._originals.append((load_tensors(moving), self.t))
+        with self._lock:
+            tensors = targets.tensors_of(self._target)
+            moving = catalog_of_tensors({name: tensors[name] for name in self._names}, "the target")
+            self._originals.append((load_tensors(moving), self.t))
         return self
 
     def __exit__(self, *_: object) -> None:
-        originals, self.t = self._originals.pop()
-        plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
-        targets.write_into(
-            [plan], self._target, False, replace(self._settings, check_finite=False), report=False
-        )
+        with self._lock:
+            originals, self.t = self._originals.pop()
+            plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
+            unchecked = replace(self._settings, check_finite=False)
+            targets.write_into([plan], self._target, False, unchecked, report=False)
 
     def __repr__(self) -> str:
         return f"Slider({len(self._names)} tensors, t={self.t})"

@@ -160,10 +160,10 @@ def _same_result(a: tuple[Plan, int], b: tuple[Plan, int]) -> bool:
     return len(inputs[0]) == len(inputs[1]) and first_difference(*inputs) is None
 
 
-def _overwritten(task: Task, tensors: Sequence[torch.Tensor]) -> list[int]:
+def overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
     """The stores of a task whose memory is among that of `tensors`.
 
-    A store is not listed if it is the very tensor that it alone goes into: each
+    With `spare_own`, a store is not listed if it is the very tensor that it alone goes into: each
     element is read before it is written.
     """
     layout = task.plan.layout
@@ -175,6 +175,8 @@ def _overwritten(task: Task, tensors: Sequence[torch.Tensor]) -> list[int]:
         for store in stores:
             readers.setdefault(store, set()).add(slot)
     readers.pop(ABSENT, None)
+    if not spare_own:  # a tied tensor's other names are not among the task's
+        readers = {number: set() for number in range(len(layout.stores))}
     spans = sorted(map(_span, tensors))
     starts, ends = [span[0] for span in spans], list(accumulate((span[1] for span in spans), max))
 
@@ -193,7 +195,8 @@ def _overwritten(task: Task, tensors: Sequence[torch.Tensor]) -> list[int]:
     return [
         number
         for number, slots in readers.items()
-        if any(map(overlaps, leaves([store := layout.stores[number]]))) and not is_own(store, slots)
+        if any(map(overlaps, leaves([store := layout.stores[number]])))
+        and not (spare_own and is_own(store, slots))
     ]
 
 
@@ -204,19 +207,37 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _with_snapshots(task: Task, tensors: Sequence[torch.Tensor]) -> Task:
-    """The task, reading copies of the inputs that the run would overwrite too early."""
+def _with_snapshots(
+    task: Task, tensors: Sequence[torch.Tensor], strict: bool, keeps_inputs: bool
+) -> Task:
+    """The task, reading copies of the inputs that the run would overwrite too early.
+
+    With `keeps_inputs`, it copies all that would be overwritten, for every user of the layout.
+    """
     layout = task.plan.layout
-    if not (endangered := _overwritten(task, tensors)):
+    if not (endangered := overwritten(task, tensors, spare_own=not keeps_inputs)):
         return task
-    stores = list(layout.stores)
+    stores = layout.stores if keeps_inputs else list(layout.stores)
     for number in endangered:
-        stores[number] = snapshot(stores[number])
+        stores[number] = snapshot(stores[number], strict)
     return task._replace(plan=replace(task.plan, layout=replace(layout, stores=stores)))
 
 
+def mark_changed(tensors: list[torch.Tensor]) -> None:
+    """Tell torch what it would know had it done the writing itself."""
+    import torch
+
+    torch.autograd.graph.increment_version(tensors)
+    torch.clear_autocast_cache()  # which holds casts of the old weights until the block ends
+
+
 def write_into(
-    plans: Sequence[Plan], target: Target, ties_head: bool, settings: Settings, report: bool = True
+    plans: Sequence[Plan],
+    target: Target,
+    ties_head: bool,
+    settings: Settings,
+    report: bool = True,
+    keeps_inputs: bool = False,
 ) -> None:
     import torch
 
@@ -231,7 +252,11 @@ def write_into(
                 f"left {counted(len(left), 'parameter')} of the target unchanged:{listing(left, 5)}"
             )
     placement = replace(
-        placement, tasks=[_with_snapshots(task, tensors) for task in placement.tasks]
+        placement,
+        tasks=[
+            _with_snapshots(task, tensors, settings.check_finite, keeps_inputs)
+            for task in placement.tasks
+        ],
     )
     check_exact_tensors(placement.tasks)
     try:
@@ -243,7 +268,7 @@ def write_into(
             f"{error} The target has been partly overwritten.", error.tensor
         ) from None
     finally:
-        torch.autograd.graph.increment_version(tensors)
+        mark_changed(tensors)
 
 
 def check_exact_tensors(tasks: Sequence[Task]) -> None:

@@ -11,14 +11,14 @@ import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, number, numbers
-from ckpt_fast.blending import loading
+from ckpt_fast.blending import loading, roles
 from ckpt_fast.blending.alignment import align_exactly
 from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.blending.plan import Layout, Plan
 from ckpt_fast.caches import Cache
 from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import DeviceLike, Route, Settings
-from ckpt_fast.errors import ArgumentError, NonFiniteError, warn
+from ckpt_fast.errors import ArgumentError, NonFiniteError, listing, warn
 from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.methods.curve import fit
 
@@ -85,9 +85,17 @@ def bspline_interpolate_states(
     settings = Settings(check_finite, device, route)
     if is_list(query_point):
         weights = [spline.weights(point) for point in numbers(query_point, "query_point")]
-        return loading.stacked(layout, weights, target, settings)
+        return _noting_variances(loading.stacked(layout, weights, target, settings))
     plan = Plan(layout, np.array([spline.weights(number(query_point, "query_point"))]))
-    return loading.state_dicts([([plan], target)], settings)[0]
+    return _noting_variances(loading.state_dicts([([plan], target)], settings)[0])
+
+
+def _noting_variances(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A spline can dip below its anchors. The drop-in returns what scipy would, and says so."""
+    variances = (name for name in state if name.endswith(roles.VARIANCE))
+    if negative := [n for n in variances if not state[n].is_meta and (state[n].double() < 0).any()]:
+        warn(f"these variances are negative, which makes a model give NaN:{listing(negative, 5)}")
+    return state
 
 
 def lora_scale_states(

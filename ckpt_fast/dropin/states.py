@@ -58,6 +58,8 @@ def set_state(
     model: torch.nn.Module, state: dict[str, Any], quantizer: Any = None
 ) -> dict[str, Any]:
     """Load either kind of state from `get_state`, strictly."""
+    import torch
+
     if not state.get("__quantized"):
         model.load_state_dict(state)
     elif quantizer is not None:
@@ -66,6 +68,7 @@ def set_state(
         with needs_extra("diffq", "diffq"):
             import diffq
         diffq.restore_quantized_state(model, state)
+    torch.clear_autocast_cache()
     return state
 
 
@@ -100,6 +103,8 @@ def _copied(value: Any) -> Any:
 @contextmanager
 def swap_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
     """Load `state`, not strictly, for the length of the block; then put the old state back."""
+    import torch
+
     live = model.state_dict()
     if state and live.keys().isdisjoint(state):
         raise MismatchError(
@@ -117,6 +122,7 @@ def swap_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[Non
     ]
     try:
         model.load_state_dict(state, strict=False)
+        torch.clear_autocast_cache()
         yield
     finally:
         # The block may have cast, moved, resized, added or removed tensors.
@@ -126,3 +132,4 @@ def swap_state(model: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[Non
         for tensor, data in memory:
             tensor.data = data
         model.load_state_dict(live, strict=False)
+        torch.clear_autocast_cache()

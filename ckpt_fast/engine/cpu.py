@@ -15,6 +15,7 @@ from ckpt_fast.dtypes import Ints
 from ckpt_fast.engine import memory
 from ckpt_fast.engine.settings import Settings, isa
 from ckpt_fast.engine.tables import (
+    ITEM_SIZE,
     AnyStore,
     Bytes,
     Fault,
@@ -110,7 +111,16 @@ class Host:
         self, work: Work, kernel: Callable[[_cpu.Pass, Ints], Result]
     ) -> Iterator[tuple[Ints, Result]]:
         """Results, each with the jobs that it is for. No job of up to one block is split."""
-        for _, origins, found in self._passes(work, kernel, granule=_cpu.STATISTICS_BLOCK):
+
+        def within_memory(native: _cpu.Pass, origins: Ints) -> Result:
+            if self._files and len(work.jobs):
+                # A thread holds a block of each input that it reads from a file.
+                widest = ITEM_SIZE[work.inputs["dtype"].min()] * int(work.jobs["inputs"].max())
+                held = int(widest) * min(int(work.jobs["count"].max()), _cpu.STATISTICS_BLOCK)
+                native.threads = min(self.settings.threads, self.settings.memory // 3 // held or 1)
+            return kernel(native, origins)
+
+        for _, origins, found in self._passes(work, within_memory, granule=_cpu.STATISTICS_BLOCK):
             yield origins, found
 
     def _passes(
@@ -132,7 +142,12 @@ class Host:
         for window in windows(work, self._staged, self._staged, budgets, granule):
             loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
             for store, offset, size, start in window.loads.tolist():
-                _load(self.stores[store], offset, loaded[start : start + size])
+                _load(
+                    self.stores[store],
+                    offset,
+                    loaded[start : start + size],
+                    self.settings.check_finite,
+                )
             part, origins = work_of(window), window.origins
             result = self._call(part, origins, kernel, None)
             for store, offset, size, start in window.saves.tolist():
@@ -178,9 +193,9 @@ def host_address(store: torch.Tensor | Computed) -> int:
     return store.data_ptr()
 
 
-def _load(store: Any, offset: int, buffer: Bytes) -> None:
+def _load(store: Any, offset: int, buffer: Bytes, strict: bool) -> None:
     if isinstance(store, Computed):
-        store.fill(buffer, offset)
+        store.fill(buffer, offset, strict)
         return
     if not store.untyped_storage().nbytes():
         raise ChangedError("an input tensor's memory was freed after it was opened")

@@ -45,7 +45,7 @@ class Product(Computed):
     def stored_bytes(self) -> int:
         return self.b.stored_bytes + self.a.stored_bytes
 
-    def fill(self, out: Bytes, offset: int) -> None:
+    def fill(self, out: Bytes, offset: int, strict: bool) -> None:
         import torch
 
         working = self.dtype if _matmul_is_exact() else F64

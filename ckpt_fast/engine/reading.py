@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ckpt_fast.engine import memory, tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, Bytes, Work
+from ckpt_fast.errors import NonFiniteError
 from ckpt_fast.formats.catalog import Catalog, Computed, Store
 from ckpt_fast.formats.files import SourceFile
 
@@ -70,6 +71,8 @@ class Mixed(Computed):
     inputs: tuple[Stored, ...]
     weights: tuple[float, ...]
     dtype: Dtype
+    name: str
+    label: str  # of its model
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +86,7 @@ class Mixed(Computed):
     def stored_bytes(self) -> int:
         return sum(tensor.stored_bytes for tensor in self.inputs)
 
-    def fill(self, out: Bytes, offset: int) -> None:
+    def fill(self, out: Bytes, offset: int, strict: bool) -> None:
         width, size = len(self.inputs), self.dtype.bits // 8
         places = [(tensor.offset, tensor.dtype.code) for tensor in self.inputs]
         inputs = tables.operands(np.arange(width), *np.transpose(places))
@@ -91,7 +94,16 @@ class Mixed(Computed):
         jobs = tables.uniform_jobs(target, len(out) // size, width, _cpu.SUM)
         jobs["start"] = offset // size
         work = Work([*self.sources, out], jobs, inputs, np.array(self.weights))
-        Host(work.stores, _UNCHECKED).mix(work)
+        if fault := Host(work.stores, replace(_UNCHECKED, check_finite=strict)).mix(work):
+            place = [int(i) for i in np.unravel_index(fault.element, self.inputs[0].shape or (1,))]
+            problem = (
+                f"out of range for {self.dtype}" if fault.kind == _cpu.OVERFLOW else "not finite"
+            )
+            raise NonFiniteError(
+                f"{self.name!r} of {self.label} is {problem} at {place}. Use a wider dtype, or pass "
+                "check_finite=False (--no-check-finite) to allow it.",
+                self.name,
+            )
 
 
 class ByteReader:
@@ -129,7 +141,7 @@ def first_difference(a: Catalog, b: Catalog) -> int | None:
     return None if fault is None else fault.job
 
 
-def snapshot(store: Store) -> Store:
+def snapshot(store: Store, strict: bool) -> Store:
     """A store that holds the same bytes now, and does not follow later writes to this one."""
     import torch
 
@@ -138,5 +150,5 @@ def snapshot(store: Store) -> Store:
     if not isinstance(store, Computed):
         return store.clone(memory_format=torch.contiguous_format)
     copy = torch.empty(store.nbytes, dtype=torch.uint8, device="cpu")
-    store.fill(copy.numpy(), 0)
+    store.fill(copy.numpy(), 0, strict)
     return copy

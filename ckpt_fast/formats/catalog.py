@@ -39,8 +39,11 @@ class Computed:
         """How much is read to compute all of it."""
         raise NotImplementedError
 
-    def fill(self, out: NDArray[np.uint8], offset: int) -> None:
-        """Write the bytes from `offset` on to `out`. Both cover whole elements."""
+    def fill(self, out: NDArray[np.uint8], offset: int, strict: bool) -> None:
+        """Write the bytes from `offset` on to `out`. Both cover whole elements.
+
+        With `strict`, a value that overflows here is an error, as it would be in a result.
+        """
         raise NotImplementedError
 
 

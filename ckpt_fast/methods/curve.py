@@ -91,7 +91,7 @@ class Curve:
     def __call__(self, t: float, extrapolate: bool | None = None) -> Blend:
         weights = np.array([self.weights(t, extrapolate)])
         recipe = {"method": "bspline", "at": self.at, "order": self.order, "t": float(t)}
-        return Blend.weighted(self._alignment, weights, **recipe)
+        return Blend.weighted(self._alignment, weights, keeps_inputs=True, **recipe)
 
     def points(self, points: Sequence[float] | None, steps: int | None) -> list[float]:
         """The given points, or else `steps` of them from the first anchor to the last."""

@@ -14,21 +14,27 @@ from ckpt_fast.methods.schedules import normalized
 
 _NEARLY_PARALLEL = 0.9995
 _TINY = 1e-8
+_VANISHING = 1e-300  # a weight that changes no sum
 
 
-def _gram(statistics: Statistics, models: int) -> Floats:
-    """[T, N, N], of the models themselves or, if there is a base, of their deltas."""
+def _gram(statistics: Statistics, models: int) -> tuple[Floats, Flags]:
+    """[T, N, N], of the models or, if there is a base, of their deltas; and which are finite.
+
+    The others are taken as parallel.
+    """
     has_base = statistics.inputs.shape[1] > models
     gram = statistics.gram(relative=has_base)[:, has_base:, has_base:]
-    # Taken as parallel, NaN and masks reach the engine's own check, which names the input at fault.
-    return np.where(np.isfinite(gram).all(axis=(1, 2), keepdims=True), gram, 1.0)
+    finite = np.asarray(np.isfinite(gram).all(axis=(1, 2)))
+    return np.where(finite[:, None, None], gram, 1.0), finite
 
 
-def _weights(statistics: Statistics, shares: Floats) -> Coefficients:
+def _weights(statistics: Statistics, shares: Floats, finite: Flags) -> Coefficients:
     """From each model's share, or from that of each delta: the base then takes up the rest."""
     if statistics.inputs.shape[1] > shares.shape[1]:
         shares = np.column_stack([1 - shares.sum(axis=1), shares])
-    return Coefficients(shares)
+    # With no weight of zero, the engine reads every input, and names the one that holds a NaN. It
+    # lets through only values that they all hold, such as a mask's.
+    return Coefficients(np.where((shares == 0) & ~finite[:, None], _VANISHING, shares))
 
 
 def _divided(top: Floats, bottom: Floats) -> Floats:
@@ -53,31 +59,39 @@ def _arc(cosine: Floats, t: Floats, straight: Flags) -> Floats:
 
 
 def slerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
-    cosine = _norms_and_cosines(_gram(statistics, 2))[1][:, 0, 1]
-    return Coefficients(_arc(cosine, parameters["t"], np.abs(cosine) > _NEARLY_PARALLEL))
+    gram, finite = _gram(statistics, 2)
+    cosine = _norms_and_cosines(gram)[1][:, 0, 1]
+    return _weights(
+        statistics, _arc(cosine, parameters["t"], np.abs(cosine) > _NEARLY_PARALLEL), finite
+    )
 
 
 def nuslerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
-    cosine = _norms_and_cosines(_gram(statistics, 2))[1][:, 0, 1]
+    gram, finite = _gram(statistics, 2)
+    cosine = _norms_and_cosines(gram)[1][:, 0, 1]
     t = parameters["weight"][:, 1] / parameters["weight"].sum(axis=1)
-    return _weights(statistics, _arc(cosine, t, np.abs(cosine) > 1 - 1e-12))
+    return _weights(statistics, _arc(cosine, t, np.abs(cosine) > 1 - 1e-12), finite)
 
 
 def multislerp(statistics: Statistics, parameters: Parameters) -> Coefficients:
     """The direction of the weighted mean of the unit vectors, at the weighted mean of the norms."""
     weights = normalized(parameters["weight"], parameters["normalize_weights"])
-    norms, cosines = _norms_and_cosines(_gram(statistics, weights.shape[1]))
+    gram, finite = _gram(statistics, weights.shape[1])
+    norms, cosines = _norms_and_cosines(gram)
     length = np.sqrt(_dot(weights, cosines, weights).clip(0))
     shares = _divided(weights, length * norms) * (weights * norms).sum(axis=1, keepdims=True)
     # Directions that cancel have no mean, and the plain sum stands in.
     return _weights(
-        statistics, np.where(length < np.maximum(parameters["eps"][:, None], 1e-7), weights, shares)
+        statistics,
+        np.where(length < np.maximum(parameters["eps"][:, None], 1e-7), weights, shares),
+        finite,
     )
 
 
 def karcher(statistics: Statistics, parameters: Parameters) -> Coefficients:
     """The point on the unit sphere with the least squared angles to the models, at their mean norm."""
-    norms, cosines = _norms_and_cosines(_gram(statistics, statistics.inputs.shape[1]))
+    gram, finite = _gram(statistics, statistics.inputs.shape[1])
+    norms, cosines = _norms_and_cosines(gram)
     tolerance = parameters["tol"][:, None]
     shares = _divided(np.sign(norms), (norms > 0).sum(axis=1, keepdims=True))
     length = np.sqrt(_dot(shares, cosines, shares).clip(0))
@@ -97,17 +111,17 @@ def karcher(statistics: Statistics, parameters: Parameters) -> Coefficients:
         point = np.where(
             moves, np.cos(distance) * point + _divided(np.sin(distance), distance) * tangent, point
         )
-    return Coefficients(_divided(point, norms) * norms.mean(axis=1, keepdims=True))
+    return _weights(statistics, _divided(point, norms) * norms.mean(axis=1, keepdims=True), finite)
 
 
 def model_stock(statistics: Statistics, parameters: Parameters) -> Coefficients:
     """From the base toward the models' mean: the further, the more their deltas agree."""
     count = statistics.inputs.shape[1] - 1
-    gram = _gram(statistics, count)
+    gram, finite = _gram(statistics, count)
     norms = _norms_and_cosines(gram)[0]
     cosines = (gram / np.maximum(norms[:, :, None] * norms[:, None, :], 1e-6)).clip(-1, 1)
     above, beside = np.triu_indices(count, 1)
     cosine = cosines[:, above, beside].mean(axis=1)
     spread = 1 + (count - 1) * cosine
     t = _divided(count * cosine, np.where(np.abs(spread) < 1e-6, 0, spread))
-    return _weights(statistics, np.repeat(t[:, None] / count, count, axis=1))
+    return _weights(statistics, np.repeat(t[:, None] / count, count, axis=1), finite)

@@ -30,6 +30,7 @@ class Resident:
         stream.copy([(self._device, self._host)])
         stream.synchronize()  # so that a step may go on any stream
         self._streams: set[int] = set()
+        self._last = stream
         self.captured = False  # a CUDA graph may run it again, at any time
 
     def step(self, t: float | torch.Tensor) -> None:
@@ -44,7 +45,11 @@ class Resident:
             for store in (self._device, *self._work.stores):
                 if self._gpu.address_of(store):
                     stream.keep_alive(store)  # type: ignore[arg-type]
-        self.captured = self.captured or is_capturing()
+        if is_capturing():
+            self.captured = True
+        elif stream.handle != self._last.handle:
+            stream.wait_for(self._last)  # or the two steps would run at once, and mix their points
+            self._last = stream
         stream.launch([follow.tobytes(), *self._sums])
 
     def take_faults(self, strict: bool) -> tuple[Fault | None, bool]:
