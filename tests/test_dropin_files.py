@@ -324,10 +324,10 @@ def test_the_key_string():
 def test_published_digests(digest, shapes, tmp_path):
     tensors = {name: torch.zeros(shape, dtype=torch.int8) for name, shape in shapes.items()}
     items = list(tensors.items())
-    shards = [save(tmp_path / f"{k}.safetensors", items[k::2]) for k in range(2)]
+    shards = [save(tmp_path / "shards" / f"{k}.safetensors", items[k::2]) for k in range(2)]
     files = [
         shards,
-        tmp_path,
+        tmp_path / "shards",
         save_torch(tmp_path / "a.bin", tensors),
         save_torch(tmp_path / "b.bin", tensors, False),
     ]

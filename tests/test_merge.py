@@ -188,14 +188,13 @@ def test_bytes_do_not_depend_on_how_the_work_is_split(method, tmp_path, monkeypa
         monkeypatch.setenv("CKPT_FAST_THREADS", threads)
         blend = cf.merge(method, models, base, **parameters)
         blend.save(
-            tmp_path / "out",
+            tmp_path / threads,
             "fp64",
             1000,
-            overwrite=True,
             device=device,
             memory="1MB" if threads == "3" else "1GB",
         )
-        assert_identical(load(tmp_path / "out"), expected)
+        assert_identical(load(tmp_path / threads), expected)
 
 
 @pytest.mark.parametrize(

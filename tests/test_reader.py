@@ -230,7 +230,8 @@ def test_a_key_in_two_shards(sharded, tmp_path):
     first, second = (path.name for path in sharded)
     index = write_index(tmp_path, {"a": first, "both": first, "b": second}, b"\xef\xbb\xbf")
     assert read(tmp_path)["both"] == read(index)["both"] == 1
-    assert sorted(read(sharded[1])) == ["b", "both"]
+    with pytest.warns(cf.CheckpointWarning, match="only 1 of the 2 shards"):
+        assert sorted(read(sharded[1])) == ["b", "both"]
 
 
 def test_equal_copies_need_no_index(sharded, tmp_path):

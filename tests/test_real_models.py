@@ -126,6 +126,7 @@ def test_only_one_copy_of_the_weights_is_fetched(model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     cli("inspect", "hf://timm/resnet18.a1_in1k")
     assert sorted(path.name for path in tmp_path.glob("*/snapshots/*/*")) == [
+        "README.md",
         "config.json",
         "model.safetensors",
     ]

@@ -142,7 +142,8 @@ def test_overwriting_removes_old_weights_only(inputs, tmp_path):
     cf.blend(inputs).save(out := tmp_path / "out", max_shard_size=400)
     for name in ("notes.txt", "my_lora.safetensors", "pytorch_model.bin"):
         (out / name).write_text("mine")
-    cf.blend(inputs, [1, 0]).save(out, overwrite=True)
+    with pytest.warns(cf.CheckpointWarning, match="(?s)removes.*00004-of-00004.*pytorch_model.bin"):
+        cf.blend(inputs, [1, 0]).save(out, overwrite=True)
     assert sorted(tree(out)) == [
         "config.json",
         "model.safetensors",
@@ -153,6 +154,7 @@ def test_overwriting_removes_old_weights_only(inputs, tmp_path):
         assert_identical(dict(cf.Checkpoint(out)), load(inputs[0]))
 
 
+@pytest.mark.filterwarnings("ignore:overwriting .* removes")
 @pytest.mark.parametrize("inside", ["", "model.safetensors"])
 def test_the_output_may_be_an_input(inside, inputs):
     states, target = [load(path) for path in inputs], inputs[0] / inside
@@ -173,6 +175,7 @@ def test_two_outputs_cannot_share_a_path(inputs, tmp_path):
         cf.Batch([cf.blend(inputs)] * 2).save([tmp_path / "x", tmp_path / "in0" / ".." / "x"])
 
 
+@pytest.mark.filterwarnings("ignore:overwriting .* removes")
 @pytest.mark.parametrize("name", ["out", "out.safetensors", "in0"])
 def test_a_nan_half_way_leaves_nothing(name, inputs, tmp_path):
     broken = state(2, shapes=SHAPES)
@@ -222,7 +225,7 @@ def test_an_input_that_changes_during_the_run(change, inputs, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["in0", "in1"]
 
 
-def test_ctrl_c_leaves_nothing(inputs, tmp_path):
+def test_ctrl_c_leaves_nothing(inputs, tmp_path, interruptible):
     with pytest.raises(KeyboardInterrupt):
         cf.blend(inputs).save(
             tmp_path / "out", progress=lambda *_: signal.raise_signal(signal.SIGINT)
@@ -301,22 +304,17 @@ def test_saving_streams_and_imports_no_torch(tmp_path):
     assert imported == ["False", "False"]
 
 
-def test_an_overwrite_leaves_no_old_weights_for_a_loader_to_find(inputs, tmp_path):
-    out = save_model(tmp_path / "out" / "unet", state(0)).parent
-    (out / "model_index.json").write_text('{"unet": ["diffusers", "UNet"]}')
-    for name in ("model.fp16.safetensors", "adapter_model.safetensors"):
-        save(out / name, state(0))
-    cf.blend(inputs).save(out, overwrite=True)
-    assert sorted(tree(out)) == [
-        "adapter_model.safetensors",
-        "config.json",
-        "model.safetensors",
-        "unet",
-    ]
-    with pytest.warns(cf.CheckpointWarning, match="config.json is not part of the new checkpoint"):
+def test_an_overwrite_leaves_an_adapter_and_says_what_loaders_may_still_use(inputs, tmp_path):
+    out = save_model(tmp_path / "out", state(0), config={})
+    save(out / "adapter_model.safetensors", state(0))
+    with pytest.warns(
+        cf.CheckpointWarning, match="not part of the new checkpoint.*\n  config.json"
+    ):
         cf.blend([state(0)]).save(out, overwrite=True)
+    assert sorted(tree(out)) == ["adapter_model.safetensors", "config.json", "model.safetensors"]
 
 
+@pytest.mark.filterwarnings("ignore:read only 1 of the 2 shards")
 def test_one_shard_cannot_replace_or_hide_its_set(inputs, tmp_path):
     cf.blend(inputs).save(out := tmp_path / "out", max_shard_size=800)
     before = tree(out)

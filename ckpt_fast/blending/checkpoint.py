@@ -12,10 +12,12 @@ from ckpt_fast._cpu import MAX_INPUTS
 from ckpt_fast.blending.loading import load_tensors
 from ckpt_fast.dtypes import Shape
 from ckpt_fast.engine.reading import first_difference
-from ckpt_fast.errors import ArgumentError, FormatError, unknown
+from ckpt_fast.errors import ArgumentError, FormatError, unknown, warn
+from ckpt_fast.formats import directories
 from ckpt_fast.formats.catalog import Catalog
 from ckpt_fast.formats.files import Io, PathLike, read_json_object
 from ckpt_fast.formats.sources import Origin, open_source
+from ckpt_fast.formats.tensors import identity
 
 if TYPE_CHECKING:
     import torch
@@ -45,13 +47,22 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
         checkpoint._open(source, key, io)
         return checkpoint
 
-    def _open(self, source: Source, key: str | None, io: Io) -> None:
+    @classmethod
+    def of_part(cls, path: PathLike) -> Checkpoint:
+        """For the drop-in loaders, whose callers often go through a model shard by shard."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(path, None, "auto", whole=False)
+        return checkpoint
+
+    def _open(self, source: Source, key: str | None, io: Io, whole: bool = True) -> None:
         if io not in get_args(Io):
             raise unknown("io", io, get_args(Io))
         if isinstance(source, Checkpoint):
             self.catalog, self.origin = source.catalog, source.origin
             return
         self.catalog, self.origin = open_source(source, key, io)
+        for partial in directories.partial_sets(self.origin.named) if whole else ():
+            warn(f"{partial}. Name their directory or index for the whole model")
         for earlier, later in self.origin.repeats:
             if (row := first_difference(earlier, later)) is not None:
                 raise FormatError(
@@ -106,6 +117,20 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     def metadata(self) -> dict[str, str]:
         return dict(self.catalog.metadata)
 
+    def is_same(self, other: Checkpoint) -> bool:
+        """Whether both are the same tensors in the same files or memory, however they were named."""
+        ours, theirs = self.catalog, other.catalog
+        if ours.names != theirs.names or ours.key != theirs.key:
+            return False
+        return self._places == other._places
+
+    @cached_property
+    def _places(self) -> list[object]:
+        # Those of a legacy torch file are read into new memory each time that it is opened.
+        if self.origin.files:
+            return [file.stamp for file in self.origin.files if not file.path.endswith(".json")]
+        return [identity(store) for store in self.catalog.stores]  # type: ignore[arg-type]
+
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """The model's config.json, or an empty dict."""
@@ -121,6 +146,11 @@ def check_key_found(checkpoints: Sequence[Checkpoint], key: str | None) -> None:
         )
 
 
+def check_input_count(count: int) -> None:
+    if not 1 <= count <= MAX_INPUTS:
+        raise ArgumentError(f"a blend takes from 1 to {MAX_INPUTS:,} checkpoints, not {count:,}")
+
+
 def open_all(
     sources: Sequence[Source], io: Io = "auto", key: str | None = None
 ) -> list[Checkpoint]:
@@ -128,10 +158,7 @@ def open_all(
     if isinstance(sources, str | bytes | os.PathLike | Mapping) or not hasattr(sources, "__iter__"):
         raise ArgumentError("give the checkpoints as a list, such as [a, b]")
     sources = list(sources)
-    if not 1 <= len(sources) <= MAX_INPUTS:
-        raise ArgumentError(
-            f"a blend takes from 1 to {MAX_INPUTS:,} checkpoints, not {len(sources):,}"
-        )
+    check_input_count(len(sources))
     opened = [Checkpoint.among_others(source, key, io) for source in sources]
     check_key_found(opened, key)
     for index, checkpoint in enumerate(opened):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.errors import file_errors
+from ckpt_fast.formats import directories
 from ckpt_fast.formats.files import read_json_object
+from ckpt_fast.formats.listing import Listing, join
 
 # These say how a model was saved or is to be run, not what it is.
 _INCIDENTAL = {
@@ -39,10 +42,23 @@ def conflicts(a: Checkpoint, b: Checkpoint) -> list[Conflict]:
         ("tokenizer_config.json", _special_tokens),
     ):
         found += _differences(name, chosen(_side_file(a, name)), chosen(_side_file(b, name)))
+    for name in _other_configs(a.origin.directory):
+        found += _differences(name, _side_file(a, name), _side_file(b, name))
     ours, theirs = chat_template(a), chat_template(b)
     if ours != theirs and all(_side_file(model, "tokenizer_config.json") for model in (a, b)):
         found.append(Conflict("tokenizer_config.json", "chat_template", ours, theirs))
     return found
+
+
+def _other_configs(directory: Path) -> list[str]:
+    """How inputs are prepared, and the settings of each component of a pipeline."""
+    files = Listing(directory)
+    return [directories.PIPELINE, "preprocessor_config.json"] + [
+        join(folder, name)
+        for folder in directories.declared_folders(files)
+        for name in files.files(folder)
+        if name.endswith("config.json") and name != "tokenizer_config.json"
+    ]
 
 
 def chat_template(checkpoint: Checkpoint) -> Any:

@@ -20,8 +20,8 @@ from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Dtype, Ints
 from ckpt_fast.engine import tables
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
-from ckpt_fast.formats import directories, hub, shards
-from ckpt_fast.formats.files import PathLike
+from ckpt_fast.formats import directories, locations, shards, side_files
+from ckpt_fast.formats.files import PathLike, SourceFile
 from ckpt_fast.formats.shards import Shard
 
 
@@ -35,6 +35,8 @@ class Model:
     dtype: Dtype | None = None  # of its floats, unless the sink is given another
     # Told the dtype that a sink is about to use, so that it can warn of what that would lose.
     review: Callable[[Dtype | None], None] | None = None
+    # Written into one of its own inputs, it first copies that, since a curve has other points.
+    keeps_inputs: bool = False
 
 
 class Arrangement(NamedTuple):
@@ -65,6 +67,13 @@ class Output:
     @property
     def shards(self) -> list[Shard]:
         return self.arrangement.shards
+
+    @property
+    def inputs(self) -> list[SourceFile]:
+        own = self.model.template.model.origin.files
+        return list(
+            dict.fromkeys([*own, *(f for plan in self.model.plans for f in plan.layout.files)])
+        )
 
     @property
     def is_torch(self) -> bool:
@@ -107,10 +116,7 @@ class Output:
 
 
 def output_path(path: PathLike) -> Path:
-    text = os.fspath(path)
-    if not text or "\0" in text or text.startswith(hub.PREFIX):
-        raise ArgumentError(f"{text!r} is not a local path to write to")
-    return Path(os.path.expanduser(text)).absolute()
+    return locations.writable(path).absolute()
 
 
 def _digits(value: float) -> str:
@@ -147,6 +153,7 @@ def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[
 def lay_out(requests: Iterable[Request]) -> list[Output]:
     """A path with a weights suffix is one file; any other is a model directory."""
     arrange, outputs = functools.cache(_arrange), []
+    side_files_of: dict[object, dict[str, bytes | Path]] = {}  # the outputs of a sweep share theirs
     for model, location, dtype, limit in requests:
         path, layouts = output_path(location), tuple(plan.layout for plan in model.plans)
         suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
@@ -176,9 +183,20 @@ def lay_out(requests: Iterable[Request]) -> list[Output]:
         arrangement = arrange(
             layouts, dtype, "directory", heads, tuple(template.model.origin.stems.items()), limit
         )
-        with file_errors(template.model.label):
-            side_files = template.side_files(dtype or _changed_dtype(model, arrangement.codes))
-        outputs.append(Output(model, path, False, dtype, arrangement, metadata, side_files))
+        new_dtype = dtype or _changed_dtype(model, arrangement.codes)
+        if (shared := (model.template, template.untie, new_dtype)) not in side_files_of:
+            with file_errors(template.model.label):
+                side_files_of[shared] = template.side_files(new_dtype)
+        # No loader reads a README or a picture, so those that the output has are left as they are.
+        own = {
+            name: content
+            for name, content in side_files_of[shared].items()
+            if not (
+                directories.matches(os.path.basename(name), side_files.DOCUMENTS)
+                and os.path.lexists(path / name)
+            )
+        }
+        outputs.append(Output(model, path, False, dtype, arrangement, metadata, own))
     return outputs
 
 

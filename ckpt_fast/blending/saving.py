@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import os
 import pickle
 from collections.abc import Callable, Sequence
@@ -17,25 +18,28 @@ from ckpt_fast.blending.loading import state_dicts
 from ckpt_fast.blending.outputs import Output
 from ckpt_fast.blending.scale_out import scatter
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
+from ckpt_fast.engine import memory
 from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.errors import ArgumentError, file_errors
-from ckpt_fast.formats import directories, publish, torch_files
+from ckpt_fast.errors import ArgumentError, OutputExistsError, file_errors, warn
+from ckpt_fast.formats import directories, overwriting, publish, torch_files
+from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.version import VERSION
 
 ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written, and the total
 
 
-def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
+def check_outputs(outputs: Sequence[Output], overwrite: bool) -> list[str]:
+    """Refuse what cannot be written; and give notes on what else an overwrite would do."""
+    notes = []
     for output in outputs:
         with file_errors(output.path):
             publish.check_vacant(output.path, output.is_file, overwrite)
-            if not output.is_file and output.path.is_dir():
-                _check_no_shard_is_lost(output)
+            notes += _clearance(output).notes
     # An output that is a link is replaced, not followed.
     places = [
         Path(os.path.realpath(output.path.parent), output.path.name)
-        if output.is_file
+        if output.is_file or publish.is_replaced_link(output.path)
         else output.path.resolve()
         for output in outputs
     ]
@@ -54,6 +58,21 @@ def check_outputs(outputs: Sequence[Output], overwrite: bool) -> None:
                     f"{output.path} is made from {file}, which another output would replace. "
                     "Outputs are computed together, so run these in separate batches"
                 )
+    return notes
+
+
+def _clearance(output: Output) -> overwriting.Clearance:
+    path = output.path
+    if output.is_file or not path.is_dir():
+        return overwriting.Clearance([], [])
+    if publish.is_replaced_link(path):
+        note = (
+            f"{path} is a link, which is replaced; {path.resolve()} stays as it is. To overwrite "
+            "that instead, end the path with a slash"
+        )
+        return overwriting.Clearance([], [note])
+    _check_no_shard_is_lost(output)
+    return overwriting.clearance(path, output.file_names(), output.small_files())
 
 
 def _check_no_shard_is_lost(output: Output) -> None:
@@ -74,7 +93,9 @@ def save(
     overwrite: bool,
     progress: ByteProgress | None,
     executor: Any = None,
+    announce: Callable[[], None] = lambda: None,
 ) -> None:
+    """`announce` is called once all are in place, while a rerun would still know that."""
     if executor is None and settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
     if str(settings.device) == "meta":
@@ -85,12 +106,43 @@ def save(
         runs = [
             (output, _fingerprint(output, settings) if resumable else None) for output in outputs
         ]
-        if left := [
-            (output, run) for output, run in runs if not publish.was_published(output.path, run)
-        ]:
-            _write(left, settings, overwrite, progress, executor)
-    for output in outputs:
-        publish.discard_leftovers(output.path)
+        left = [(output, run) for output, run in runs if not _is_done(output, settings)]
+        with ExitStack() as until_the_end:
+            if left:
+                _write(left, settings, overwrite, progress, executor, announce, until_the_end)
+            else:
+                announce()
+            for output in outputs:
+                publish.discard_leftovers(output.path)
+
+
+def _is_done(output: Output, settings: Settings) -> bool:
+    """Whether this same run was killed after it had put the output in place."""
+    if not publish.was_published(output.path, _intent(output, settings)):
+        return False
+    if all(plan.layout.reads_only_files() for plan in output.model.plans):
+        return True
+    if any(_is_within(file, output) for file in output.inputs):
+        raise OutputExistsError(
+            f"a run like this one was killed just after it had replaced {output.path}, which is "
+            f"also an input. To blend the result again, first remove its {publish.STAGING} folder"
+        )
+    return False  # what is in memory may have changed
+
+
+def _is_within(file: SourceFile, output: Output) -> bool:
+    """By its name, which stays what it is when a link on the way is replaced; or by its place."""
+    folder, name = os.path.split(file.path)
+    named = Path(os.path.abspath(file.path)).is_relative_to(output.path)
+    return named or Path(os.path.realpath(folder), name).is_relative_to(output.path.resolve())
+
+
+def _intent(output: Output, settings: Settings) -> str:
+    """A digest of what a run was asked to do, which stays the same once it has replaced an input."""
+    others = [file.stamp for file in output.inputs if not _is_within(file, output)]
+    shards = [shard.name for shard in output.shards]
+    asked = output.model.recipe, str(output.dtype), shards, settings.check_finite, others
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
 
 
 def _write(
@@ -99,10 +151,14 @@ def _write(
     overwrite: bool,
     progress: ByteProgress | None,
     executor: Any,
+    announce: Callable[[], None],
+    until_the_end: ExitStack,
 ) -> None:
     outputs = [output for output, _ in runs]
-    check_outputs(outputs, overwrite)
-    publish.allow_locks(len(outputs))
+    for note in (said := check_outputs(outputs, overwrite)):
+        warn(note)
+    memory.unmap_deleted()
+    publish.sweep_beside([output.path for output in outputs])
     with ExitStack() as stack:
         stages = [stack.enter_context(publish.Stage(o.path, o.is_file, overwrite)) for o in outputs]
         jobs = []
@@ -134,10 +190,18 @@ def _write(
         # Publishing one output may replace an input of the next, so all are checked first.
         for layout in {plan.layout for output in outputs for plan in output.model.plans}:
             layout.check_files()
-        for output, stage in zip(outputs, stages):
-            stage.publish(output.file_names())
+        # The directories may have changed while the run went on.
+        clearances = [_clearance(output) for output in outputs]
+        for note in (note for found in clearances for note in found.notes if note not in said):
+            warn(note)
+        intents = [_intent(output, settings) for output in outputs]
         if report:
             report(1)
+        until_the_end.enter_context(publish.uninterrupted())
+        for output, stage, found, intent in zip(outputs, stages, clearances, intents):
+            stage.publish(output.file_names(), found.leaving, intent)
+        announce()
+        memory.unmap_deleted()
 
 
 def _is_whole(path: Path, size: int) -> bool:

@@ -14,8 +14,9 @@ from ckpt_fast import dtypes
 from ckpt_fast.blending import embeddings
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.dtypes import Dtype
-from ckpt_fast.formats.directories import side_files
 from ckpt_fast.formats.files import encode_json, read_json_object
+from ckpt_fast.formats.side_files import side_files
+from ckpt_fast.formats.sources import relative_names
 
 RECIPE_KEY = "ckpt_fast.recipe"
 RECIPE_VERSION = 1
@@ -26,7 +27,7 @@ _STALE = re.compile(r"^(?!ss_).*(hash|sha\d|md5|blake|checksum)", re.IGNORECASE)
 Config = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Template:
     """The model that an output resembles, and how the output differs from it."""
 
@@ -53,14 +54,20 @@ class Template:
             if not _STALE.search(key) and not (self.dequantized and "quantization" in key)
         }
         record = json.dumps({"version": RECIPE_VERSION, **recipe}, sort_keys=True)
-        return {**inherited, "format": "pt", RECIPE_KEY: record}
+        # MLX's convolutions have their axes in another order, and its loaders go by this tag.
+        kind = "mlx" if inherited.get("format") == "mlx" else "pt"
+        return {**inherited, "format": kind, RECIPE_KEY: record}
 
     def side_files(self, new_dtype: Dtype | None) -> dict[str, bytes | Path]:
         """`new_dtype` is what the weights became, if they changed."""
         origin = self.model.origin
         files: dict[str, bytes | Path | None] = {}
         if origin.directory is not None:
-            files.update(side_files(origin.directory))
+            files.update(
+                side_files(origin.directory, relative_names(origin.files, origin.directory))
+            )
+            if origin.stems.get("") != "adapter_model":
+                files["adapter_config.json"] = None  # transformers would look for its adapter
         elif origin.config:
             files["config.json"] = encode_json(origin.config)
             files["generation_config.json"] = origin.generation_config
@@ -79,8 +86,9 @@ class Template:
         return {name: content for name, content in sorted(files.items()) if content is not None}
 
     def _updated(self, config: Config, new_dtype: Dtype | None) -> Config:
-        if self.dequantized:
-            config = {key: value for key, value in config.items() if key != "quantization_config"}
+        # The output's weights have a standard name, whatever the model's had.
+        stale = ("transformers_weights", *["quantization_config"] * self.dequantized)
+        config = {key: value for key, value in config.items() if key not in stale}
         # transformers cannot build a model in fp8; it widens such weights to the config's dtype.
         if new_dtype is not None and new_dtype.bits > dtypes.E4M3.bits:
             config = _with_dtype(config, str(new_dtype))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import signal
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -17,7 +19,7 @@ from ckpt_fast.blending.outputs import Output, output_path
 from ckpt_fast.blending.results import DEFAULT_SHARD_SIZE, Batch, Blend
 from ckpt_fast.cli.terminal import print_table, progress_bar
 from ckpt_fast.engine.settings import Route, Settings
-from ckpt_fast.errors import counted, printable
+from ckpt_fast.errors import counted, printable, warn
 from ckpt_fast.formats.files import Io
 from ckpt_fast.formats.publish import restore
 from ckpt_fast.sizes import format_size, parse_size
@@ -87,17 +89,26 @@ class Writer:
             self.check_finite, self.device, self.route, memory=parse_size(self.memory)
         )
         if self.dry_run:
-            saving.check_outputs(outputs, self.force)
+            for note in saving.check_outputs(outputs, self.force):
+                warn(note)
             _print_preview(outputs)
             return
         sizes = [sum(output.file_sizes().values()) for output in outputs]
-        with scale_out.dask_client(scheduler) as executor, progress_bar() as progress:
-            saving.save(outputs, settings, self.force, progress, executor)
-        for output, size in zip(outputs, sizes):
-            print(
-                f"wrote {printable(output.path)} "
-                f"({counted(len(output.arrangement.codes), 'tensor')}, {format_size(size)})"
-            )
+
+        def announce() -> None:
+            # The work is done, so nothing that is left may turn the exit into a failure.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, signal.SIG_IGN)
+            bar.close()
+            for output, size in zip(outputs, sizes):
+                tensors = counted(len(output.arrangement.codes), "tensor")
+                print(
+                    f"wrote {printable(output.path)} ({tensors}, {format_size(size)})", flush=True
+                )
+
+        with scale_out.dask_client(scheduler) as executor, ExitStack() as bar:
+            progress = bar.enter_context(progress_bar())
+            saving.save(outputs, settings, self.force, progress, executor, announce)
 
 
 def writes(command: Callable[..., None]) -> Callable[..., None]:

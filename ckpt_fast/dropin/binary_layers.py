@@ -5,12 +5,11 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, file_errors, listing
-from ckpt_fast.formats import publish, torch_files
+from ckpt_fast.formats import locations, publish, torch_files
 from ckpt_fast.formats.files import PathLike, SourceFile, encode_json, read_json
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def get_bnn_weights(model: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 
 
 def save_bnn(model: torch.nn.Module, save_path: PathLike) -> None:
-    folder = Path(save_path)
+    folder = locations.writable(save_path)
     with (
         file_errors(folder),
         publish.scratch_file(folder / _WEIGHTS) as weights,
@@ -61,7 +60,7 @@ def load_bnn(
     """Replace each layer that `save_bnn` saved. Classes come from `layers`, or the module `quant`."""
     import torch
 
-    folder = Path(load_path)
+    folder = locations.local(load_path)
     meta, weights = read_json(folder / _META), torch_files.load(SourceFile.open(folder / _WEIGHTS))
     if not isinstance(meta, dict) or not isinstance(weights, Mapping):
         raise FormatError(f"{folder} was not written by save_bnn")

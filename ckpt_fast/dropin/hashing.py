@@ -35,7 +35,7 @@ def load_keys_dict(file_path: Paths) -> dict[Any, Any]:
     shapes: dict[Any, Any] = {}
     for path in each_path(file_path):
         file = torch_file_at(path)
-        content = unwrapped(torch_files.load_outline(file)) if file else Checkpoint(path)
+        content = unwrapped(torch_files.load_outline(file)) if file else Checkpoint.of_part(path)
         if not isinstance(content, Mapping):
             raise FormatError(f"{path} does not hold a dict of tensors")
         found = convert_state_dict_to_keys_dict(content)

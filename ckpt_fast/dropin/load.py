@@ -71,7 +71,7 @@ def load_state_dict(
             states.append(_load_torch_file(file, dtype, settings, mmap))
         else:
             states.append(
-                _load(Checkpoint(path).catalog, str(path), dtype, settings, mmap, sort=True)
+                _load(Checkpoint.of_part(path).catalog, str(path), dtype, settings, mmap, sort=True)
             )
     if len(states) > 1 and not all(isinstance(state, Mapping) for state in states):
         raise ArgumentError("only files that hold dicts can be united")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ckpt_fast.dropin.states import get_state, set_state
 from ckpt_fast.errors import ArgumentError, FormatError, file_errors, needs_extra, warn
-from ckpt_fast.formats import plain_values, publish, torch_files
+from ckpt_fast.formats import locations, plain_values, publish, torch_files
 from ckpt_fast.formats.files import PathLike, SourceFile, kind_of
 from ckpt_fast.formats.sources import local_path
 
@@ -141,7 +141,7 @@ def _trusted(name: str) -> Any:
 
 def save_with_checksum(content: Any, path: PathLike) -> Path:
     """torch.save to `<stem>-<first 8 digits of its SHA-256><suffix>` beside `path`; returns that."""
-    path, digest = Path(path), hashlib.sha256()
+    path, digest = locations.writable(path), hashlib.sha256()
     with file_errors(path), publish.scratch_file(path) as scratch:
         torch_files.write(content, scratch, digest.update)
         final = path.with_name(f"{path.stem}-{digest.hexdigest()[:8]}{path.suffix}")

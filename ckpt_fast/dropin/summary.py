@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.errors import CheckpointError, FormatError, OutputExistsError, file_errors, printable
+from ckpt_fast.formats import locations
 from ckpt_fast.formats.csv_text import write_csv
 from ckpt_fast.formats.files import PathLike, SourceFile, kind_of, read_json
 
@@ -41,7 +42,7 @@ def summarize_model(model: torch.nn.Module) -> dict[str, Any]:
 
 def load_model_summary(path: PathLike) -> dict[str, Any]:
     """Print and return a checkpoint's counts and first five tensors, from its headers."""
-    catalog = Checkpoint(path).catalog
+    catalog = Checkpoint.of_part(path).catalog
     total, examples = int(catalog.counts.sum()), catalog.names[:5]
     lines = [
         f"Total parameters: {total:,}",
@@ -85,13 +86,14 @@ def get_top_layers(
 def export_top_layers_to_csv(
     top_layers: Sequence[Mapping[str, Any]], output_path: PathLike
 ) -> None:
+    path = locations.writable(output_path)
     with suppress(FileNotFoundError, FormatError):
-        if kind_of(SourceFile.open(output_path)):
+        if kind_of(SourceFile.open(path)):
             raise OutputExistsError(
                 f"{output_path} is part of a checkpoint; give the CSV another name"
             )
     rows = [(row["name"], list(row["shape"]), row["params"], row["percent"]) for row in top_layers]
-    with file_errors(output_path), open(output_path, "w", encoding="utf-8", newline="") as stream:
+    with file_errors(path), open(path, "w", encoding="utf-8", newline="") as stream:
         write_csv(stream, [("name", "shape", "params", "percent"), *rows])
     print(f"Top layers written to {printable(os.fspath(output_path))}")
 

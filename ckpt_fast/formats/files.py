@@ -48,9 +48,14 @@ class SourceFile(NamedTuple):
     def __str__(self) -> str:
         return self.path
 
+    @property
+    def stamp(self) -> tuple[int, ...]:
+        """Equal for one file with the same contents, by whatever path."""
+        return self[1:5]
+
     def is_current(self) -> bool:
         try:
-            return _stamp(os.stat(self.path)) == self[1:5]
+            return _stamp(os.stat(self.path)) == self.stamp
         except OSError:
             return False
 

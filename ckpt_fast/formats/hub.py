@@ -1,71 +1,165 @@
-"""Fetches `hf://org/name[@revision][/path]` sources: one set of weights, and the side files."""
+"""Fetches `hf://` sources: the files that a local directory of the same names would be read from."""
 
 from __future__ import annotations
 
-import re
-from pathlib import Path, PurePosixPath
+import glob
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
 
-from ckpt_fast.errors import ArgumentError, MissingFileError, StorageError, printable
-from ckpt_fast.formats import directories
+from ckpt_fast.errors import (
+    ArgumentError,
+    CheckpointError,
+    MissingFileError,
+    StorageError,
+    listing,
+    printable,
+    warn,
+)
+from ckpt_fast.formats import directories, side_files
+from ckpt_fast.formats.listing import Listing, join
 
 PREFIX = "hf://"
-_ADDRESS = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)(?:@(refs/\w+/[^/]+|[^/]+))?(?:/(.*))?")
 
-# Repositories often hold the same weights several times over. Each row is tried only if the rows
-# above it found nothing.
-_WEIGHT_PATTERNS = (
-    [f"{stem}{shard}.safetensors" for stem in directories.STEMS for shard in ("", "-*[0-9]")],
-    ["*.safetensors"],
-    [f"{stem}{shard}.bin" for stem in directories.STEMS for shard in ("", "-*[0-9]")],
-    [f"*{suffix}" for suffix in directories.TORCH_SUFFIXES],
-)
+
+def address_of(reference: str) -> str:
+    """For a recipe's `org/name@revision`, in which all that follows the @ is the revision."""
+    repository, at, revision = reference.partition("@")
+    return PREFIX + repository + at + quote(unquote(revision), safe="")
 
 
 def fetch(address: str) -> Path:
     """The local file or directory for an address, downloaded if it is not in the Hub cache."""
-    parts = _ADDRESS.fullmatch(address)
-    if parts is None or ".." in address.split("/"):
-        raise ArgumentError(f"{address!r} is not of the form hf://org/name[@revision][/path]")
-    repository, revision, inner = parts[1], parts[2], (parts[3] or "").strip("/")
+    repository = _Repository(address)
+    inner = repository.inner
+    if repository.sizes is None:
+        return repository.cached() / inner
+    parent, _, name = inner.rpartition("/")
+    if inner in repository.sizes:
+        files, weights = (
+            _Folder(repository, parent),
+            {name, *_shards_of(_Folder(repository, parent), name)},
+        )
+        with_others = directories.stands_for_directory(name)
+    elif (files := _Folder(repository, inner)).files() or files.folders():
+        chosen = directories.weights_by_folder(files)
+        weights = {join(folder, name) for folder, names in chosen.items() for name in names}
+        weights.update(*(_shards_of(files, name) for name in weights))
+        with_others = True
+    else:
+        raise MissingFileError(f"{address} is not among the repository's files")
+    others = (
+        [n for n, small in side_files.candidates(files, weights) if small] if with_others else []
+    )
+    directory = files.download([*weights, *others])
+    # Opening the directory names those that are in the cache.
+    unread = [] if inner in repository.sizes else directories.passed_over(files, weights)
+    if unread := [name for name in unread if not os.path.exists(directory / name)]:
+        warn(f"did not read these files in {address}:{listing(unread, 5)}")
+    return directory / name if inner in repository.sizes else directory
 
-    def download(folder: str, patterns: list[str]) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-        place = PurePosixPath(folder)
+def _shards_of(files: Listing, name: str) -> list[str]:
+    listed = directories.indexed_files(files, name) if name.endswith(".json") else []
+    return [shard for shard in listed if files.has(shard)]  # the reader names any that are missing
+
+
+class _Repository:
+    def __init__(self, address: str) -> None:
+        from huggingface_hub import HfApi, errors, parse_hf_uri
+
+        self.address = address
+        # The oldest models have no organisation in their ids, which the parser insists on.
+        bare = "/" not in address.removeprefix(PREFIX).partition("@")[0].rstrip("/")
         try:
-            return Path(
-                snapshot_download(
-                    repository,
-                    revision=revision,
-                    allow_patterns=[str(place / pattern) for pattern in patterns],
-                    ignore_patterns=[str(place / "*/*")],
-                )
-            )
-        except (HfHubHTTPError, HFValidationError, FileNotFoundError) as error:
-            reason = printable(str(error).strip().splitlines()[0])
-            raise MissingFileError(f"cannot fetch {address}: {reason}") from None
+            uri = parse_hf_uri(address.replace(PREFIX, f"{PREFIX}_/") if bare else address)
+        except ValueError as error:
+            raise ArgumentError(printable(error)) from None
+        if uri.type == "bucket" or ".." in uri.path_in_repo.split("/"):
+            raise ArgumentError(f"{address!r} is not of the form hf://org/name[@revision][/path]")
+        self.inner = uri.path_in_repo.strip("/")
+        self._which: dict[str, Any] = {
+            "repo_id": uri.id.removeprefix("_/") if bare else uri.id,
+            "repo_type": uri.type,
+            "revision": uri.revision,
+        }
+        self.sizes: dict[str, int] | None = None  # None if the Hub could not be asked
+        try:
+            entries = HfApi().list_repo_tree(**self._which, recursive=True)
+            self.sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+        except errors.RevisionNotFoundError as error:
+            raise self._explained(error) from None
         except Exception as error:  # the HTTP client, and so its errors, varies by release
-            raise StorageError(f"cannot fetch {address}: {printable(error)}") from error
+            self._failure = error
 
-    def download_model(folder: str) -> Path:
-        local = download(folder, [*directories.SIDE_FILES, "*.py", "*.index*.json"]) / folder
-        for patterns in _WEIGHT_PATTERNS:
-            if (local / "model_index.json").exists():
-                break  # loose weights beside a pipeline are single-file copies of it
-            download(folder, patterns)
-            if any(directories.matches(path.name, patterns) for path in local.glob("*")):
-                break
-        return local
+    def cached(self) -> Path:
+        """Whatever the cache has of the revision. Another library may have fetched only part of it."""
+        from huggingface_hub import snapshot_download
 
-    if inner.lower().endswith(directories.SAFETENSORS_SUFFIXES + directories.TORCH_SUFFIXES):
-        folder, _, name = inner.rpartition("/")
-        return download(folder, [name, "adapter_config.json"]) / inner
-    root = download_model(inner)
-    fetched: set[str] = set()
-    # A folder may declare more folders.
-    while wanted := set(directories.declared_folders(root)) - fetched:
-        for folder in sorted(wanted):
-            download_model(str(PurePosixPath(inner, folder)))
-        fetched |= wanted
-    return root
+        try:
+            return Path(snapshot_download(**self._which, allow_patterns=[], local_files_only=True))
+        except Exception:
+            raise self._explained(self._failure) from None
+
+    def download(self, names: Collection[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        with self._errors():
+            root = Path(snapshot_download(**self._which, allow_patterns=[*map(glob.escape, names)]))
+        self._which["revision"] = root.name  # the commit, so that all files are of one
+        return root
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> CheckpointError:
+        """With all that the Hub says: how to get into a gated repository comes last."""
+        from huggingface_hub import errors
+
+        lines = (printable(line) for line in str(error).splitlines() if line.strip())
+        absent = errors.HfHubHTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled
+        kind = MissingFileError if isinstance(error, (*absent, FileNotFoundError)) else StorageError
+        return kind(f"cannot fetch {self.address}: " + "\n  ".join(lines))
+
+
+class _Folder(Listing):
+    """A folder of a repository. A file is downloaded when its content is asked for."""
+
+    def __init__(self, repository: _Repository, inner: str) -> None:
+        super().__init__(Path(repository.address))
+        self._repository, self._inner = repository, inner
+        prefix = join(inner, "")
+        self._sizes = {
+            name.removeprefix(prefix): size
+            for name, size in (repository.sizes or {}).items()
+            if name.startswith(prefix)
+        }
+
+    def _scan(self, folder: str) -> list[tuple[str, bool]]:
+        prefix = join(folder, "")
+        inside = (name[len(prefix) :] for name in self._sizes if name.startswith(prefix))
+        return list({(name.partition("/")[0], "/" in name) for name in inside})
+
+    def size(self, name: str) -> int | None:
+        return self._sizes.get(name)
+
+    def is_link(self, name: str) -> bool:
+        return False
+
+    def path(self, name: str) -> Path:
+        return self.download([name]) / name
+
+    def describe(self, folder: str) -> str:
+        return join(self._repository.address, folder).rstrip("/")
+
+    def download(self, names: Collection[str]) -> Path:
+        if not names:
+            raise MissingFileError(f"{self.describe('')} holds no safetensors or torch weights")
+        return self._repository.download([join(self._inner, name) for name in names]) / self._inner

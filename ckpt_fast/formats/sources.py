@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from ckpt_fast.errors import (
     listing,
     warn,
 )
-from ckpt_fast.formats import directories, hub
+from ckpt_fast.formats import directories, hub, locations
 from ckpt_fast.formats.catalog import Catalog, unite
 from ckpt_fast.formats.files import Io, PathLike, SourceFile, kind_of, read_json
+from ckpt_fast.formats.listing import Listing
 from ckpt_fast.formats.publish import check_whole
 from ckpt_fast.formats.safetensors_header import read_header
 
@@ -43,6 +44,7 @@ class Origin:
     generation_config: bytes | None = None  # of a model in memory
     # Names that occur in two files with no index to choose between them; they must be equal.
     repeats: tuple[tuple[Catalog, Catalog], ...] = ()
+    named: tuple[str, ...] = ()  # the files that the user named one by one
 
 
 def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origin]:
@@ -99,15 +101,12 @@ def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, 
         name=origins[0].name + more,
         files=tuple(file for origin in origins for file in origin.files),
         repeats=tuple(pair for origin in origins for pair in origin.repeats),
+        named=tuple(name for origin in origins for name in origin.named),
     )
 
 
 def local_path(location: str) -> Path:
-    if not location or "\0" in location:
-        raise ArgumentError(f"{location!r} is not a path")
-    if location.startswith(hub.PREFIX):
-        return hub.fetch(location)
-    return Path(os.path.expanduser(location))
+    return hub.fetch(location) if location.startswith(hub.PREFIX) else locations.local(location)
 
 
 def torch_file_at(location: PathLike) -> SourceFile | None:
@@ -125,19 +124,23 @@ def _open_path(location: str, key: str | None, io: Io) -> tuple[Catalog, Origin]
             catalog, origin = _open_directory(path, key, io)
             name = Path(os.path.abspath(path)).name
         else:
-            standard = directories.is_standard(path.name) or path.name.endswith(".index.json")
+            standard = directories.stands_for_directory(path.name)
             if standard:
                 check_whole(path.parent)
             catalog, files = _open_file(path, key, io)
             directory, stems = (
                 (path.parent.absolute(), {"": _stem(path)}) if standard else (None, {})
             )
-            origin = Origin("", "", files, directory, stems)
+            origin = Origin("", "", files, directory, stems, named=(location,))
             name = (
                 f"{Path(os.path.abspath(path)).parent.name}/{path.name}" if standard else path.name
             )
     remote = location.startswith(hub.PREFIX)
     return catalog, replace(origin, label=location, name=location if remote else name)
+
+
+def relative_names(files: Iterable[SourceFile], directory: Path) -> set[str]:
+    return {os.path.relpath(file.path, directory) for file in files}
 
 
 def _stem(path: Path) -> str:
@@ -199,18 +202,18 @@ def _open_index(
 
 def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Origin]:
     check_whole(directory)
-    pipeline = (directory / "model_index.json").exists()
-    parts: list[Catalog] = []
-    files: list[SourceFile] = []
-    stems, repeats = {}, []
-    for folder in ([] if pipeline else [""]) + directories.declared_folders(directory):
-        if not (directory / folder).is_dir():
-            if pipeline:
+    listed = Listing(directory)
+    if listed.has(directories.PIPELINE):
+        for folder in directories.declared_folders(listed):
+            if not (directory / folder).is_dir():
                 raise MissingFileError(
                     f"{directory} lacks {folder!r}, which model_index.json lists"
                 )
-            continue
-        for path in directories.weight_files(directory / folder):
+    parts: list[Catalog] = []
+    files: list[SourceFile] = []
+    stems, repeats = {}, []
+    for folder, chosen in directories.weights_by_folder(listed).items():
+        for path in (directory / folder / name for name in chosen):
             part, part_files = _open_file(path, key, io)
             if folder:
                 part = part.take(range(len(part)), [f"{folder}/{name}" for name in part.names])
@@ -219,7 +222,7 @@ def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, 
             stems[folder] = _stem(path)
     if not parts:
         raise MissingFileError(f"{directory} holds no safetensors or torch weights")
-    if passed_over := directories.passed_over(directory, [os.path.basename(f.path) for f in files]):
+    if passed_over := directories.passed_over(listed, relative_names(files, directory)):
         warn(f"did not read these files in {directory}:{listing(passed_over, 5)}")
     whole = unite(parts)
     if len(whole) < sum(map(len, parts)):

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ckpt_fast import dtypes
 from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Dtype, Shape
@@ -21,7 +23,8 @@ _TRAINING_STATE = re.compile(
     re.IGNORECASE,
 )
 _WEIGHTS = re.compile(r"(^|[._])(models?|net|ema|state_dict|params?|weights?|bias)$", re.IGNORECASE)
-_MAX_DEPTH = 3
+_PACKED = re.compile(r"^numpy\..*(_reconstruct|_frombuffer)$|^torch\.(nn|ao)\.|Tensor$|Param")
+_MAX_DEPTH, _MOST_LOOKED_AT = 3, 100
 
 
 def find_weights(
@@ -33,11 +36,22 @@ def find_weights(
     own = _tensors_in(content)
     if len(own) == len(content):
         return own, None
-    nested = dict(_state_dicts(content, ""))
+    holders = dict(_state_dicts(content, ""))
+    nested = {path: _tensors_in(holder) for path, holder in holders.items()}
+
+    def chosen(path: str | None, left_out: list[str]) -> dict[str, torch.Tensor]:
+        weights = own if path is None else nested[path]
+        if path is not None:
+            left_out += [f"{path}.{name}" for name in _other_arrays(holders[path])]
+        if left_out and not quiet:
+            names = listing(list(dict.fromkeys(left_out)), 10)
+            warn(f"read {counted(len(weights), 'tensor')} from {label}, and left out:{names}")
+        return weights
+
     if key is not None and nested:
         if key not in nested:
             raise unknown(f"key of {label}", key, nested)
-        return nested[key], key
+        return chosen(key, []), key
     models = {path: found for path, found in nested.items() if not _TRAINING_STATE.search(path)}
     # Loose tensors beside a state dict are usually a loss, a step count or a generator's state.
     loose = [
@@ -49,23 +63,41 @@ def find_weights(
         if isinstance(name, str) and _WEIGHTS.search(name) and name not in own
         if not isinstance(value, str | int | float | Mapping | None)
     ]
+    # Those that are, or lead to, a dict of tensors are accounted for.
+    leading = {path.partition(".")[0] for path in nested} | nested.keys()
+    others = [name for name in _other_arrays(content) if name not in leading]
     if len(loose) > max(map(len, models.values()), default=0):
-        weights, left_out = own, [*models, *opaque]
-    elif len(models) > 1:
+        return chosen(None, [*models, *opaque, *others]), None
+    if len(models) > 1:
         raise ArgumentError(
             f"{label} holds more than one set of weights:{listing(list(models))}\n"
             "Choose one with key= (--key)."
         )
-    elif models:
-        [weights], left_out = models.values(), [*loose, *opaque]
-    else:
+    if not models:
         found = f"; {opaque[0]!r} is a pickled object or a list, not a state dict" if opaque else ""
         raise FormatError(f"{label} holds no dict of torch tensors under string keys{found}")
-    if left_out and not quiet:
-        warn(
-            f"read {counted(len(weights), 'tensor')} from {label}, and left out:{listing(left_out, 10)}"
+    return chosen(next(iter(models)), [*loose, *opaque, *others]), None
+
+
+def _other_arrays(content: Mapping[Any, Any]) -> list[str]:
+    """The entries that may be weights in a form that we do not read: packed, listed, or numpy's."""
+    from torch import Tensor
+
+    def holds_arrays(value: Any, depth: int) -> bool:
+        if isinstance(value, Mapping | list | tuple):
+            inner = value.values() if isinstance(value, Mapping) else value[:_MOST_LOOKED_AT]
+            return depth > 0 and any(holds_arrays(item, depth - 1) for item in inner)
+        pickled = getattr(type(value), "stands_for", "")  # see torch_files.Inert
+        return bool(isinstance(value, Tensor | np.ndarray) and value.ndim) or bool(
+            _PACKED.search(pickled)
         )
-    return weights, None
+
+    return [
+        str(name)
+        for name, value in content.items()
+        if not (isinstance(name, str) and isinstance(value, Tensor))
+        if not _TRAINING_STATE.search(str(name)) and holds_arrays(value, _MAX_DEPTH)
+    ]
 
 
 def _tensors_in(content: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
@@ -76,12 +108,12 @@ def _tensors_in(content: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
 
 def _state_dicts(
     content: Mapping[Any, Any], prefix: str, depth: int = 1
-) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     for name, value in content.items():
         if isinstance(value, dict) and isinstance(name, str) and not name.endswith("_extra_state"):
             tensors = _tensors_in(value)
             if tensors and 2 * len(tensors) >= len(value):
-                yield prefix + name, tensors
+                yield prefix + name, value
             if depth < _MAX_DEPTH:
                 yield from _state_dicts(value, f"{prefix}{name}.", depth + 1)
 

@@ -11,7 +11,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import torch
 
 _LEGACY_PICKLES = 4  # magic number, version, system facts, then the content
+_ALIGNMENT, _ZIP64_FROM = 64, 2**32 - 1
 
 # torch keeps its list of allowed classes in a global.
 _allowing = threading.RLock()
@@ -108,7 +109,9 @@ def load(
         with _allowing, torch.serialization.safe_globals(pairs), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.simplefilter("ignore", UserWarning)
             if mmap and not file.path.endswith(".safetensors"):
-                return torch.load(file.path, map_location=device, weights_only=True, mmap=True)
+                # If the file system has no mmap, reading works; any other fault shows there too.
+                with suppress(RuntimeError):
+                    return torch.load(file.path, map_location=device, weights_only=True, mmap=True)
             # Given a path, torch.load would go by its extension.
             with open(file.path, "rb") as stream:
                 return torch.load(stream, map_location=device, weights_only=True, mmap=False)
@@ -139,7 +142,9 @@ def load_inertly(
             report(untrusted)
         # The guess by name lets weights be found inside an EasyDict or the like.
         allowed: dict[str, type] = {
-            name: _InertDict if name.lower().endswith("dict") else type(f"Inert{n}_", (Inert,), {})
+            name: _InertDict
+            if name.lower().endswith("dict")
+            else type(f"Inert{n}_", (Inert,), {"stands_for": name})
             for n, name in enumerate(untrusted)
         }
         while True:
@@ -190,18 +195,20 @@ def _unreadable(file: SourceFile, error: Exception) -> FormatError:
 
 
 def stored_records(file: SourceFile) -> set[tuple[int, int]] | None:
-    """The offset and size of each storage of a zip file, or None if they cannot be used in place."""
+    """The offset and size of each storage of a zip file, or None if they cannot be used in place.
+
+    It is empty unless they lie as torch wrote them. torch calculates the offsets of meta tensors,
+    which in a file that was zipped again can land on the wrong storage.
+    """
     if kind_of(file) != "torch-zip":
         return None
-    records = set()
+    records: dict[str, tuple[int, int, int]] = {}
     try:
         with file_errors(file), open(file.path, "rb", buffering=0) as stream:
             archive = zipfile.ZipFile(stream)
             for entry in archive.infolist():
                 folder, _, name = entry.filename.rpartition("/")
-                if name == "byteorder" and archive.read(entry) != b"little":
-                    return None
-                if not folder.endswith("/data") or not name:
+                if name != "byteorder" and not (folder.endswith("/data") and name):
                     continue
                 lengths = os.pread(stream.fileno(), 4, entry.header_offset + 26)
                 offset = entry.header_offset + 30 + sum(struct.unpack("<HH", lengths))
@@ -210,10 +217,33 @@ def stored_records(file: SourceFile) -> set[tuple[int, int]] | None:
                     or offset + entry.file_size > file.size
                 ):
                     return None
-                records.add((offset, entry.file_size))
-    except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
+                if name != "byteorder":
+                    records[name] = entry.header_offset, offset, entry.file_size
+                # Not through zipfile, since torch may have been told to write no CRCs.
+                elif os.pread(stream.fileno(), entry.file_size, offset) != b"little":
+                    return None
+            top = archive.infolist()[0].filename.partition("/")[0]
+            # Without this record, torch looks each offset up.
+            calculated = f"{top}/.format_version" in archive.NameToInfo
+            intact = not calculated or _lie_as_written(records, len(f"{top}/data/".encode()))
+    except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError, IndexError) as error:
         raise _unreadable(file, error) from None
-    return records
+    return {(offset, size) for _, offset, size in records.values() if intact}
+
+
+def _lie_as_written(records: Mapping[str, tuple[int, int, int]], name_bytes: int) -> bool:
+    """In the order of their numbers, each at the first aligned place that torch would give it."""
+    end = None
+    for number in range(len(records)):
+        if (record := records.get(str(number))) is None:
+            return False
+        header, offset, size = record
+        zip64 = 16 * (size >= _ZIP64_FROM) + 8 * (header >= _ZIP64_FROM)
+        unpadded = header + 30 + name_bytes + len(str(number)) + 4 + (zip64 and zip64 + 4)
+        if end not in (None, header) or offset != unpadded + -unpadded % _ALIGNMENT:
+            return False
+        end = offset + size + (size > 0) * (24 if zip64 else 16)  # and the record's descriptor
+    return True
 
 
 def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
@@ -261,7 +291,7 @@ def _in_place(
 def _offset_in_file(tensor: torch.Tensor, records: set[tuple[int, int]]) -> int | None:
     """Where a meta tensor's bytes lie, if they lie in order and torch says where."""
     storage = tensor.untyped_storage()
-    # torch 2.6 gives no offset, and later ones calculate it, which is wrong for a re-zipped file.
+    # torch 2.6 gives no offset.
     offset: int = getattr(storage, "_checkpoint_offset", -1)
     start = int(tensor.storage_offset()) * tensor.element_size()
     inside = (offset, storage.nbytes()) in records and start + tensor.nbytes <= storage.nbytes()

@@ -7,20 +7,26 @@ from typing import Any
 
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
 from ckpt_fast.formats.files import PathLike
+from ckpt_fast.formats.locations import local
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 500_000  # with aliases expanded
 
 
 def read_yaml(path: PathLike) -> Any:
+    """Scalars are text, or None. As numbers, the names 1.10 and 000100 would be 1.1 and 64."""
     import yaml
 
-    with file_errors(path), open(path, "rb") as stream:
+    with file_errors(path), open(local(path), "rb") as stream:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ArgumentError(f"{path} is over 1 MB, the limit for a recipe or job file")
     try:
         loader = yaml.SafeLoader(data)
+        loader.yaml_implicit_resolvers = {
+            start: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
+            for start, rules in loader.yaml_implicit_resolvers.items()
+        }
         root = loader.get_single_node()
         if root is not None and _expanded_size(root, {}) > MAX_VALUES:
             raise ValueError(f"its aliases expand to over {MAX_VALUES:,} values")

@@ -17,8 +17,9 @@ from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.blending.results import Blend
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import ArgumentError, MissingFileError, file_errors, listing, warn
-from ckpt_fast.formats import directories
+from ckpt_fast.formats import directories, hub, locations
 from ckpt_fast.formats.files import Io, PathLike
+from ckpt_fast.formats.listing import Listing
 from ckpt_fast.methods.inputs import aligned
 
 _LAST = re.compile(r"last(-v\d+)?\.\w+|checkpoint_last\.\w+|latest\.\w+")
@@ -92,7 +93,9 @@ def _expanded(sources: Any) -> list[Any]:
     given = list(given)
     if len(given) != 1 or not isinstance(given[0], str | os.PathLike):
         return given
-    path = Path(given[0]).expanduser()
+    if os.fspath(given[0]).startswith(hub.PREFIX):
+        return given
+    path = locations.local(given[0])
     if not path.exists() and re.search(r"[*?[]", str(path)):
         if matches := glob.glob(str(path)):
             return sorted(matches)
@@ -105,7 +108,7 @@ def _expanded(sources: Any) -> list[Any]:
         e for e in entries if e.is_dir() and _is_numbered(e) and not e.name.startswith((".", "tmp"))
     ]
     files = [e for e in entries if e.is_file() and directories.is_whole_checkpoint(e.name)]
-    if found := [step for step in steps if directories.holds_model(step)] or files:
+    if found := [step for step in steps if directories.holds_model(Listing(step))] or files:
         return found
     raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
 

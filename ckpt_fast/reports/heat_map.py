@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpt_fast.dtypes import Floats
 from ckpt_fast.errors import ArgumentError, file_errors, needs_extra, printable
+from ckpt_fast.formats import locations
 from ckpt_fast.formats.files import PathLike
 from ckpt_fast.methods.schedules import layer_of
 
@@ -67,4 +68,4 @@ def draw(panels: Sequence[tuple[str, Mapping[str, float | None]]], path: PathLik
             axes.set_title(printable(title).replace(" against ", "\nagainst "))
             figure.colorbar(image, ax=axes, label="relative distance")
         with file_errors(path):
-            figure.savefig(path, dpi=130)
+            figure.savefig(locations.writable(path), dpi=130)

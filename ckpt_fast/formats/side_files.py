@@ -1,0 +1,138 @@
+"""Which of a model directory's other files go with its weights.
+
+Loaders read more names than any list has. So small files go unless they are known not to belong.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ckpt_fast.errors import file_errors, listing, warn
+from ckpt_fast.formats import directories
+from ckpt_fast.formats.directories import matches
+from ckpt_fast.formats.listing import Listing, join
+
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "merges.txt"),
+    *("*piece*.model", "spm*.model", "*.spm", "*.tiktoken", "bpe.codes", "dict.txt", "tekken.json"),
+)
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TEMPLATE_FOLDER = "additional_chat_templates"
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    *CHAT_TEMPLATES,
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+)
+# These show that a folder is a model's, and not just a place where a checkpoint lies.
+_CONFIGS = ("config.json", "adapter_config.json", "modules.json", "model_index.json", "params.json")
+# Known to describe a model, and so copied from any folder and at any size.
+KNOWN = (
+    *TOKENIZER_FILES,
+    *_CONFIGS,
+    "*config.json",
+    "config_*.json",
+    "*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+)
+DOCUMENTS = ("README*", "*.md", "*.pdf", "*.ipynb", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.webp")
+
+SMALL_BYTES = 10_000_000
+_MOST_IN_A_FOLDER = 200  # more than this are data
+_DEPTH = 2  # of folders that nothing declares
+
+_NOT_THE_MODELS = (
+    # Logs and training state.
+    *("*.log", "*.out", "*.err", "*tfevents*", "*.wandb", "*results.json", "trainer_*", "latest"),
+    *("zero_to_fp32.py", "*.pyc", "*.lock", "*.tmp", "*~"),
+    # Data.
+    *("*.jsonl", "*.csv", "*.parquet", "*.arrow"),
+    *("train*.json", "valid*.json", "dev.json", "test*.json", "*dataset*.json"),
+    # What is true of the inputs' weights alone.
+    *("*.index*.json", "mergekit_config.y*ml", "*checksum*", "*sha256*", "*.md5", "*.chk", "*.sig"),
+)
+_PRIVATE = (
+    *(".*", "*.pem", "*.key", "*.p12", "*.pfx", "*.env", "*netrc", "id_*sa*", "id_ed25519*"),
+    *("*secret*", "*credential*", "*passw*", "*api?key*", "*apikey*", "*service?account*"),
+    *("token", "token.*", "*[_-]token", "*[_-]token.*", "stored_tokens", "kaggle.json"),
+)
+_SECRET = re.compile(
+    rb"PRIVATE KEY-----|\bhf_[A-Za-z0-9]{30}|\bgh[pousr]_[A-Za-z0-9]{30}|\bAKIA[0-9A-Z]{16}\b"
+    rb"|\bsk-[A-Za-z0-9_-]{32}|(?i:api_?key|secret(?:_access)?_key|password)[\"']?\s*[=:]\s*[\"']?[\w/+]{20}"
+)
+
+
+def candidates(files: Listing, read: set[str]) -> Iterator[tuple[str, bool]]:
+    """Each side file, and whether it is small enough to go. `read` has the files of the weights."""
+    declared = directories.declared_folders(files)
+    is_model = not set(_CONFIGS).isdisjoint(files.files())
+    folders = dict.fromkeys(["", *declared])
+    for folder in list(folders):
+        folders.update(dict.fromkeys(_folders_under(files, folder, is_model, _DEPTH)))
+    # Beside weights of no standard name, a small torch file is more likely another checkpoint.
+    standard = all(directories.is_standard(name.rpartition("/")[2]) for name in read)
+    for folder in folders:
+        for name in files.files(folder):
+            relative = join(folder, name)
+            if relative in read or (size := files.size(relative)) is None:
+                continue
+            if matches(name.lower(), _PRIVATE):
+                continue
+            if matches(name, KNOWN):
+                yield relative, True
+            elif is_model and not matches(name.lower(), _NOT_THE_MODELS):
+                if not directories.is_weights(name) and not directories.is_training_state(name):
+                    yield relative, size <= SMALL_BYTES
+                elif standard and directories.is_accessory(name) and size <= SMALL_BYTES:
+                    yield relative, True
+
+
+def _folders_under(files: Listing, parent: str, is_model: bool, depth: int) -> Iterator[str]:
+    for name in files.folders(parent) if depth else ():
+        folder = join(parent, name)
+        known = re.fullmatch(rf"\d+_\w+|{TEMPLATE_FOLDER}|tokenizer\w*", name)
+        if not known and (
+            not is_model
+            or directories.is_other_work(name)
+            or files.is_link(folder)
+            or len(files.files(folder)) + len(files.folders(folder)) > _MOST_IN_A_FOLDER
+            or directories.has_weights(files, folder)
+        ):
+            continue
+        yield folder
+        yield from _folders_under(files, folder, is_model, depth - 1)
+
+
+def _is_secret(path: Path) -> bool:
+    """By what a link leads to, or by its text. A vocabulary may hold any text, and a model needs its config."""
+    if matches(path.resolve().name.lower(), _PRIVATE):
+        return True
+    return not matches(path.name, (*TOKENIZER_FILES, *_CONFIGS)) and bool(
+        _SECRET.search(path.read_bytes())
+    )
+
+
+def side_files(directory: Path, read: set[str]) -> dict[str, Path]:
+    """By their relative paths. What may be wanted, and is left out, is named in a note."""
+    found, left_out = {}, []
+    with file_errors(directory):
+        for name, is_small in candidates(Listing(directory), read):
+            path = directory / name
+            if not is_small:
+                left_out.append(f"{name}, which is large")
+            elif _is_secret(path):
+                left_out.append(f"{name}, which seems to hold a key or password")
+            else:
+                found[name] = path
+    if left_out:
+        warn(f"did not copy these files of {directory}:{listing(left_out, 10)}")
+    return found
+
+
+def tokenizer_files(directory: Path) -> dict[str, Path]:
+    files = Listing(directory)
+    names = [name for name in files.files() if matches(name, TOKENIZER_FILES)]
+    names += [join(TEMPLATE_FOLDER, name) for name in files.files(TEMPLATE_FOLDER)]
+    return {name: directory / name for name in names if files.size(name) is not None}
