@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ckpt_fast.errors import ArgumentError
 
-_FLAGS = {"true": 1, "false": 0}
+_FLAGS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
 
 
 def number(value: Any, what: str) -> float:
@@ -25,11 +26,27 @@ def number(value: Any, what: str) -> float:
 
 
 def whole_number(value: Any, what: str, least: int, most: float = math.inf) -> int:
-    result = value if type(value) is int else number(value, what)
+    # A seed may have more digits than a float does.
+    exact = type(value) is int or (
+        isinstance(value, str) and value.isdecimal() and len(value) < 100
+    )
+    result = int(value) if exact else number(value, what)
     if result != int(result) or not least <= result <= most:
         span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
         raise ArgumentError(f"{what} must be a whole number {span}, not {value!r:.80}")
     return int(result)
+
+
+def typed(value: Any) -> Any:
+    """Text that spells a number or a flag, as that; anything else as it is."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in _FLAGS:
+        return bool(_FLAGS[value.lower()])
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(value)
+    return value
 
 
 def is_list(value: Any) -> bool:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.arguments import number
 from ckpt_fast.blending.outputs import numbered_paths
 from ckpt_fast.cli.options import (
     Destination,
@@ -26,10 +25,6 @@ from ckpt_fast.errors import ArgumentError, counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
-
-
-def _parse_weights(text: str) -> list[list[float]]:
-    return [[number(stop, "a weight") for stop in part.split(":")] for part in split_list(text)]
 
 
 @writes
@@ -62,9 +57,11 @@ def blend(
             raise ArgumentError(
                 f"--weights-for takes PATTERN=WEIGHTS, such as mlp=0.2,0.8, not {rule!r}"
             )
-        rules.setdefault(pattern.strip(), _parse_weights(values))
+        if pattern.strip() in rules or (pattern.strip() == "*" and weights is not None):
+            raise ArgumentError(f"the weights for {pattern.strip()!r} are given twice")
+        rules[pattern.strip()] = split_list(values)
     equal = [1 / len(sources)] * len(sources)
-    rules.setdefault("*", equal if weights is None else _parse_weights(weights))
+    rules.setdefault("*", equal if weights is None else split_list(weights))
     writer.write(
         [linear.blend(sources, rules, like=like, key=key, io=io, factors=factors)], [output]
     )

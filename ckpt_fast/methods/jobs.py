@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt_fast.arguments import number, numbers, whole_number
+from ckpt_fast.blending.checkpoint import check_input_count
 from ckpt_fast.blending.outputs import numbered_paths
 from ckpt_fast.blending.results import Blend
-from ckpt_fast.errors import ArgumentError, CheckpointError
+from ckpt_fast.errors import ArgumentError, CheckpointError, printable
+from ckpt_fast.formats import locations
 from ckpt_fast.formats.files import Io, PathLike
 from ckpt_fast.formats.yaml_files import entries, fields, read_yaml
 from ckpt_fast.methods.curve import Curve
@@ -44,23 +46,23 @@ def read_jobs(path: PathLike, io: Io = "auto") -> list[Job]:
     content = read_yaml(path)
     version = content.get("version") if isinstance(content, dict) else None
     if str(version) != str(JOBS_VERSION):
-        found = "no version" if version is None else f"version {version!r}"
+        found = "no version" if version is None else f"version {printable(version):.40}"
         raise ArgumentError(
             f"{path} has {found}; this release reads job files with `version: {JOBS_VERSION}`"
         )
     top = fields(content, "the job file", ["version", "jobs", *_SHARED])
-    jobs = []
+    jobs: list[Job] = []
     for index, entry in enumerate(entries(top.get("jobs"), "jobs"), start=1):
         try:
             kind, given = _kind(entry)
             shared = [given.get(name, top.get(name)) for name in _SHARED]
-            blends, labels = zip(*_results(kind, given, Path(path).parent, io))
+            blends, labels = zip(
+                *_results(kind, given, locations.local(path).parent, io, MAX_OUTPUTS - len(jobs))
+            )
             paths = numbered_paths(str(given["output"]), labels)
         except CheckpointError as error:
             raise type(error)(f"job {index} of {path}: {error}") from None
         jobs += [Job(blend, output, *shared) for blend, output in zip(blends, paths)]
-        if len(jobs) > MAX_OUTPUTS:
-            raise ArgumentError(f"{path} has more than {MAX_OUTPUTS:,} outputs, the limit")
     return jobs
 
 
@@ -75,9 +77,10 @@ def _kind(entry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _results(
-    kind: str, given: dict[str, Any], folder: Path, io: Io
+    kind: str, given: dict[str, Any], folder: Path, io: Io, room: int
 ) -> Iterator[tuple[Blend, dict[str, float]]]:
-    """Each result, with the fields that its output path may use."""
+    """Each result, with the fields that its output path may use. There is `room` for so many more."""
+    _check_room(1, room)
     if kind == "recipe":
         source, seed = given[kind], given.get("seed", 0)
         if isinstance(source, dict):
@@ -85,7 +88,8 @@ def _results(
         else:
             yield recipe(_recipe_path(str(source), folder), seed=seed, io=io), {}
         return
-    sources = [locate(str(name), folder) for name in entries(given[kind], kind)]
+    check_input_count(len(listed := entries(given[kind], kind)))
+    sources = [locate(str(name), folder) for name in listed]
     like = locate(str(given["like"]), folder) if "like" in given else None
     key, factors = given.get("key"), bool(number(given.get("factors", 0), "factors"))
     if kind == "sweep":
@@ -101,9 +105,10 @@ def _results(
             factors=factors,
         )
         points = curve.points(given.get("points"), given.get("steps"))
+        _check_room(len(points), room)
         yield from ((curve(t), {"t": t}) for t in entries(points, "points"))
         return
-    rows = _grid(given, len(sources)) if kind == "grid" else []
+    rows = _grid(given, len(sources), room) if kind == "grid" else []
     alignment = aligned(sources, like, key, io, factors)
     if kind == "blend":
         yield weighted_sum(alignment, given.get("weights")), {}
@@ -111,20 +116,28 @@ def _results(
         yield weighted_sum(alignment, row), {f"w{k}": weight for k, weight in enumerate(row)}
 
 
+def _check_room(outputs: int, room: int) -> None:
+    if outputs > room:
+        count = f"{outputs:,}" if outputs < 10**12 else "over a trillion"
+        raise ArgumentError(
+            f"it has {count} outputs after {MAX_OUTPUTS - room:,} others; the limit is {MAX_OUTPUTS:,} in all"
+        )
+
+
 def _recipe_path(name: str, folder: Path) -> Path:
-    path = Path(name).expanduser()
+    path = locations.local(name)
     return folder / path if not path.exists() and (folder / path).exists() else path
 
 
-def _grid(given: dict[str, Any], count: int) -> list[list[float]]:
+def _grid(given: dict[str, Any], count: int, room: int) -> list[list[float]]:
     """The listed rows of weights, or every way to share out `divisions` equal parts."""
     if ("weights" in given) == ("divisions" in given):
         raise ArgumentError("a grid needs either `weights`, a list of rows, or `divisions`")
     if "weights" in given:
-        return [numbers(row, "a row of weights") for row in entries(given["weights"], "weights")]
+        _check_room(len(rows := entries(given["weights"], "weights")), room)
+        return [numbers(row, "a row of weights") for row in rows]
     parts = whole_number(given["divisions"], "divisions", 1, MAX_OUTPUTS)
-    if (total := math.comb(parts + count - 1, count - 1)) > MAX_OUTPUTS:
-        raise ArgumentError(f"the grid has {total:,} points; the limit is {MAX_OUTPUTS:,}")
+    _check_room(math.comb(parts + count - 1, count - 1), room)
     cuts = itertools.combinations_with_replacement(range(parts + 1), count - 1)
     return [
         [(high - low) / parts for low, high in itertools.pairwise((0, *cut, parts))] for cut in cuts

@@ -38,8 +38,7 @@ def blend(
 def weighted_sum(alignment: Alignment, weights: Any) -> Blend:
     schedules = _schedules(weights, alignment.layout.width)
     tensors = Tensors(alignment.layout.names)
-    if unused := tensors.unused(schedules):
-        raise ArgumentError(f"the pattern {unused[0]!r} matches no tensor")
+    tensors.check_patterns(schedules)
     table = tensors.columns(schedules, "a weight")
     return Blend.weighted(alignment, table, method="linear", weights=[*map(as_json, schedules)])
 

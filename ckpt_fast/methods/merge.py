@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ckpt_fast.arguments import is_list, whole_number
-from ckpt_fast.blending.checkpoint import Source
+from ckpt_fast.blending.checkpoint import Checkpoint, Source, check_input_count
 from ckpt_fast.blending.outputs import Model
 from ckpt_fast.blending.plan import Layout, Parameters, Plan, Solver
 from ckpt_fast.blending.results import Blend
@@ -242,24 +242,28 @@ def merge(
     for name, value in listed.items():
         if len(value) != len(models):
             raise ArgumentError(f"there are {len(models)} models but {len(value)} values of {name}")
-    # As in a recipe, the base may be listed among the models, and has no delta of its own.
-    others = [k for k, model in enumerate(models) if not _is_same(model, base)]
-    per_model = [
-        read_settings(method, {name: value[k] for name, value in listed.items()}) for k in others
+    own = [
+        read_settings(method, {name: value[k] for name, value in listed.items()})
+        for k in range(len(models))
     ]
     overall = read_settings(
         method, {name: value for name, value in given.items() if name not in listed}
     )
+    check_input_count(len(models))
+    if base is None:
+        check_count(method, len(models), has_base=False)
+    sources = ([] if base is None else [base]) + models
+    opened = [Checkpoint.among_others(source, key, io) for source in sources]
+    like = next((found for source, found in zip(sources, opened) if source is like), like)
+    first, rest = opened[: -len(models)], opened[-len(models) :]
+    # As in a recipe, the base may be listed among the models, and has no delta of its own.
+    others = [k for k, model in enumerate(rest) if not any(map(model.is_same, first))]
+    per_model = [own[k] for k in others]
     check_count(method, len(others), base is not None)
 
-    alignment = aligned(
-        ([] if base is None else [base]) + [models[k] for k in others], like, key, io, factors
-    )
+    alignment = aligned(first + [rest[k] for k in others], like, key, io, factors)
     tensors = Tensors(alignment.layout.names)
-    if unused := tensors.unused(
-        [rules for level in (*per_model, overall) for rules in level.values()]
-    ):
-        raise ArgumentError(f"the pattern {unused[0]!r} matches no tensor")
+    tensors.check_patterns([rules for level in (*per_model, overall) for rules in level.values()])
     plan = make_plan(method, alignment.layout, tensors, per_model, [overall], seed)
     saved = {name: as_json(rules) for name, rules in overall.items()}
     saved.update({name: [as_json(own[name]) for own in per_model] for name in listed})
@@ -271,10 +275,3 @@ def merge(
         "seed": seed,
     }
     return Blend(Model((plan,), alignment.template, recipe), alignment.notes)
-
-
-def _is_same(model: Source, base: Source | None) -> bool:
-    paths = all(
-        isinstance(source, str) or hasattr(source, "__fspath__") for source in (model, base)
-    )
-    return model is base or (paths and str(model) == str(base))

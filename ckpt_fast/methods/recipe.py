@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_fast.arguments import whole_number
+from ckpt_fast.arguments import typed, whole_number
 from ckpt_fast.blending import derived, embeddings
 from ckpt_fast.blending.alignment import Alignment, align
 from ckpt_fast.blending.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ from ckpt_fast.blending.results import Blend
 from ckpt_fast.blending.template import Config, Template
 from ckpt_fast.dtypes import Floats
 from ckpt_fast.errors import ArgumentError, MismatchError, MissingFileError, warn
-from ckpt_fast.formats import directories, hub
+from ckpt_fast.formats import directories, hub, locations, side_files
 from ckpt_fast.formats.files import Io, PathLike, encode_json, read_json_object
 from ckpt_fast.formats.yaml_files import read_yaml
 from ckpt_fast.methods import slices
@@ -42,7 +42,7 @@ def recipe(source: PathLike | Mapping[str, Any], *, seed: int = 0, io: Io = "aut
     """The merge that a mergekit YAML file, or a dict of the same shape, describes."""
     if isinstance(source, Mapping):
         return inline_recipe(source, None, seed, io)
-    path = Path(source).expanduser()
+    path = locations.local(source)
     return _Merge(read_yaml(path), path.parent, seed, io).blend()
 
 
@@ -57,32 +57,52 @@ def locate(name: str, folder: Path | None) -> str:
         return name
     if folder is not None and (folder / name).exists():
         return str(folder / name)
-    is_file = name.lower().endswith(directories.SAFETENSORS_SUFFIXES + directories.TORCH_SUFFIXES)
-    return hub.PREFIX + name if _HUB_ID.fullmatch(name) and not is_file else name
+    is_file = directories.is_readable(name)
+    return hub.address_of(name) if _HUB_ID.fullmatch(name) and not is_file else name
 
 
 class _Merge:
     def __init__(self, content: Any, folder: Path | None, seed: int, io: Io) -> None:
-        self._content, self._recipe = content, parse_recipe(content)
         self._folder, self._seed, self._io = folder, whole_number(seed, "seed", 0), io
-        self._open = functools.cache(self._open_model)
+        self._open, self._part = functools.cache(self._open_model), functools.cache(self._open_part)
+        self._spellings: list[str] = []
+        self._content, self._recipe = (
+            content,
+            parse_recipe(content, functools.cache(self._canonical)),
+        )
         self._notes: list[str] = []
         self._tensors: list[Tensors] = []
 
-    def _open_model(self, name: str) -> Checkpoint:
-        parts = [name] if os.path.exists(name) else name.split("+")
-        sources = [locate(part, self._folder) for part in parts]
+    def _open_part(self, name: str) -> Checkpoint:
+        source = locate(name, self._folder)
         try:
-            model = Checkpoint(sources[0], io=self._io)
+            return Checkpoint(source, io=self._io)
         except MissingFileError as error:
-            if sources[0] == parts[0] or not sources[0].startswith(hub.PREFIX):
+            if source == name or not source.startswith(hub.PREFIX):
                 raise
             raise MissingFileError(
-                f"{parts[0]} is neither a local path nor on the Hub: {error}"
+                f"{name} is neither a local path nor on the Hub: {error}"
             ) from None
-        if sources[1:]:
+
+    def _parts(self, name: str) -> list[Checkpoint]:
+        """The model, and then its adapters."""
+        return [*map(self._part, [name] if os.path.exists(name) else name.split("+"))]
+
+    def _canonical(self, name: str) -> str:
+        """The first name that the recipe gives to the same files."""
+        ours = self._parts(name)
+        for earlier in self._spellings:
+            theirs = self._parts(earlier)
+            if len(ours) == len(theirs) and all(map(Checkpoint.is_same, ours, theirs)):
+                return earlier
+        self._spellings.append(name)
+        return name
+
+    def _open_model(self, name: str) -> Checkpoint:
+        model, *adapters = self._parts(name)
+        if adapters:
             model = derived.baked(
-                lora(model, sources[1:], io=self._io).model, name, self._recipe.dtype
+                lora(model, adapters, io=self._io).model, name, self._recipe.dtype
             )
         return derived.cast(model, self._recipe.dtype) if self._recipe.dtype else model
 
@@ -94,7 +114,7 @@ class _Merge:
         notes = list(dict.fromkeys(self._notes))
         for note in notes:
             warn(note)
-        saved = json.loads(json.dumps(_without_absolute_paths(self._content), default=str))
+        saved = json.loads(json.dumps(_as_saved(self._content), default=str))
         files = {**self._tokenizer_files(template.model), SAVED_RECIPE: _as_yaml(saved)}
         record = {"method": recipe.method, "mergekit": saved, "seed": self._seed}
         return Blend(
@@ -294,19 +314,19 @@ def _check_vocabularies(before: Alignment, after: Alignment) -> None:
 
 
 def _tokenizer_of(model: Checkpoint) -> dict[str, Path]:
-    found = directories.side_files(model.origin.directory) if model.origin.directory else {}
-    return {
-        name: path
-        for name, path in found.items()
-        if directories.matches(name, directories.TOKENIZER_FILES)
-    }
+    return side_files.tokenizer_files(model.origin.directory) if model.origin.directory else {}
 
 
-def _without_absolute_paths(value: Any, key: str = "") -> Any:
+def _as_saved(value: Any, key: str = "", numeric: bool = False) -> Any:
+    """With numbers in place of their text, and no absolute path."""
+    numeric = (numeric or key in ("parameters", "layer_range", "random_seed")) and key != "filter"
     if isinstance(value, Mapping):
-        return {name: _without_absolute_paths(inner, name) for name, inner in value.items()}
+        return {name: _as_saved(inner, name, numeric) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_without_absolute_paths(inner, key) for inner in value]
+        return [_as_saved(inner, key, numeric) for inner in value]
+    if numeric:
+        stops = value.split(":") if isinstance(value, str) else []
+        return [*map(typed, stops)] if stops[1:] else typed(value)
     if (
         isinstance(value, str | os.PathLike)
         and key != "filter"

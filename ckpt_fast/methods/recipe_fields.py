@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,14 @@ Settings = Mapping[str, Schedule]
 class Member(NamedTuple):
     model: str  # "path", "org/name@revision", or either with "+adapter"
     layers: range | None
+    settings: Settings
+
+
+class _Draft(NamedTuple):
+    """A slice as it is written, before it is known which of its models is the base."""
+
+    members: list[Member]
+    base: str | None
     settings: Settings
 
 
@@ -56,7 +64,8 @@ class Recipe:
         return list(dict.fromkeys(member.model for part in self.slices for member in part.members))
 
 
-def parse_recipe(content: Any) -> Recipe:
+def parse_recipe(content: Any, canonical: Callable[[str], str]) -> Recipe:
+    """`canonical` gives one name for all the spellings of a model. It is asked last, as it opens them."""
     given = fields(content, "the recipe", _FIELDS, refused=["modules"])
     if "random_seed" in given:
         warn("random_seed has no effect in a recipe; pass seed= (--seed)")
@@ -71,41 +80,37 @@ def parse_recipe(content: Any) -> Recipe:
         members = [
             _member(name, entry, sliced=False) for entry in entries(given["models"], "models")
         ]
-        if (
-            base is not None
-            and all(member.model != base for member in members)
-            and name != "passthrough"
-        ):
-            # mergekit adds the base to the models. Linear has no weight for it, unless all have one.
-            shared = "weight" in (given.get("parameters") or {})
-            members.append(
-                Member(
-                    base,
-                    None,
-                    {} if shared or name != "linear" else {"weight": (Rule("*", (0.0,)),)},
-                )
-            )
-        slices = [_slice(name, members, base, {})]
+        drafts = [_Draft(members, base, {})]
     else:
-        slices = [_parse_slice(name, entry, base) for entry in entries(given["slices"], "slices")]
-        if not any(part.members[0].layers for part in slices):
+        drafts = [_parse_slice(name, entry, base) for entry in entries(given["slices"], "slices")]
+        if not any(draft.members[0].layers for draft in drafts):
             raise ArgumentError("every layer_range is empty; a range does not include its end")
-    template = base or slices[0].members[0].model
     chat_template = given.get("chat_template")
     if chat_template is not None and not isinstance(chat_template, str):
         raise ArgumentError(
             "chat_template must be a model's name, `auto`, or the text of a template"
         )
     casts = [float_dtype(given[key]) if key in given else None for key in ("dtype", "out_dtype")]
+    settings = _settings(name, given)
+    template = base or drafts[0].members[0].model
+    tokenizer = _tokenizer(given, template)
+    slices = []
+    for members, own_base, own_settings in drafts:
+        if own_base is None and members[1:]:
+            check_count(name, len(members), has_base=False)
+        members = [member._replace(model=canonical(member.model)) for member in members]
+        own_base = own_base and canonical(own_base)
+        listed = any(member.model == own_base for member in members)
+        if own_base and "models" in given and not listed and name != "passthrough":
+            # mergekit adds the base to the models. Linear has no weight for it, unless all have one.
+            weightless = name == "linear" and "weight" not in settings
+            members.append(
+                Member(own_base, None, {"weight": (Rule("*", (0.0,)),)} if weightless else {})
+            )
+        slices.append(_slice(name, members, own_base, own_settings))
+    tokenizer = tokenizer and canonical(tokenizer)
     return Recipe(
-        name,
-        slices,
-        _settings(name, given),
-        template,
-        casts[0],
-        casts[1],
-        _tokenizer(given, template),
-        chat_template,
+        name, slices, settings, canonical(template), casts[0], casts[1], tokenizer, chat_template
     )
 
 
@@ -156,15 +161,14 @@ def _member(name: str, entry: Any, sliced: bool) -> Member:
     return Member(model, layers, settings)
 
 
-def _parse_slice(name: str, entry: Any, base: str | None) -> Slice:
+def _parse_slice(name: str, entry: Any, base: str | None) -> _Draft:
     given = fields(entry, "a slice", ["sources", "base_model", "parameters"])
     members = [
         _member(name, source, sliced=True) for source in entries(given.get("sources"), "sources")
     ]
     if len({len(member.layers or ()) for member in members}) > 1:
         raise ArgumentError("the sources of one slice must have layer ranges of one length")
-    return _slice(
-        name,
+    return _Draft(
         members,
         _reference(given["base_model"]) if "base_model" in given else base,
         _settings(name, given),

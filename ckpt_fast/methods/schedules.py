@@ -56,8 +56,18 @@ def depths(names: Sequence[str]) -> Floats:
 
 
 class Rule(NamedTuple):
-    pattern: str  # part of a name, in which * stands for any text
+    pattern: str  # part of a name; "*" matches all
     gradient: tuple[float, ...]  # evenly spaced over depth; one number is a constant
+    literal: bool = False  # it is one of mergekit's filters, which are plain substrings
+
+
+def _expression(pattern: str) -> str:
+    """* stands for any text, ^ and $ for the ends of the name, and a number is never part of a longer one."""
+    body = pattern.removeprefix("^").removesuffix("$")
+    pieces = ".*".join(map(re.escape, re.split(r"\*+", body)))
+    before = "^" if pattern.startswith("^") else r"(?<!\d)" * body[:1].isdigit()
+    after = "$" if pattern.endswith("$") else r"(?!\d)" * body[-1:].isdigit()
+    return (before + pieces + after).removeprefix(".*")
 
 
 Schedule = tuple[Rule, ...]  # the first rule that matches a tensor applies to it
@@ -78,10 +88,14 @@ def _filter(entry: Any, what: str) -> Rule:
             f"each entry of {what} needs `value` and may have `filter`, not {entry!r:.80}"
         )
     pattern = entry.get("filter")
-    return Rule("*" if pattern is None else str(pattern), _gradient(entry["value"], what))
+    return Rule(
+        "*" if pattern is None else str(pattern), _gradient(entry["value"], what), literal=True
+    )
 
 
 def _gradient(value: Any, what: str) -> tuple[float, ...]:
+    """A number, a list of them, or text such as 1:0."""
+    value = value.split(":") if isinstance(value, str) and ":" in value else value
     points = numbers(value, what) if is_list(value) else [number(value, what)]
     if not points:
         raise ArgumentError(f"{what} is an empty list")
@@ -108,27 +122,25 @@ class Tensors:
 
     def __init__(self, names: Sequence[str], positions: Floats | None = None) -> None:
         self.names, self._positions = names, positions
-        self._matches: dict[str, Flags] = {}
+        self._matches: dict[tuple[str, bool], Flags] = {}
 
     @cached_property
     def positions(self) -> Floats:
         return depths(self.names) if self._positions is None else self._positions
 
-    def matching(self, pattern: str) -> Flags:
-        if pattern not in self._matches:
-            search = re.compile(".*".join(map(re.escape, pattern.strip("*").split("*")))).search
-            self._matches[pattern] = np.array(
-                [bool(search(name)) for name in self.names], dtype=bool
-            )
-        return self._matches[pattern]
+    def matching(self, rule: Rule) -> Flags:
+        if (key := (rule.pattern, rule.literal and rule.pattern != "*")) not in self._matches:
+            search = re.compile(re.escape(key[0]) if key[1] else _expression(key[0])).search
+            self._matches[key] = np.array([bool(search(name)) for name in self.names], dtype=bool)
+        return self._matches[key]
 
     def resolve(self, rules: Schedule, what: str) -> Floats:
         """The value for each tensor, or just one value if the first rule gives it to them all."""
         if rules and rules[0].pattern == "*" and len(rules[0].gradient) == 1:
             return np.array(rules[0].gradient)
         values = np.full(len(self.names), np.nan)
-        for pattern, gradient in rules:
-            chosen = np.isnan(values) & self.matching(pattern)
+        for rule in rules:
+            chosen, gradient = np.isnan(values) & self.matching(rule), rule.gradient
             stops = np.linspace(0, 1, len(gradient))
             values[chosen] = (
                 np.interp(self.positions[chosen], stops, gradient) if gradient[1:] else gradient
@@ -147,7 +159,19 @@ class Tensors:
         )
 
     def unused(self, schedules: Sequence[Schedule]) -> list[str]:
-        patterns = dict.fromkeys(rule.pattern for rules in schedules for rule in rules)
-        return [
-            pattern for pattern in patterns if pattern != "*" and not self.matching(pattern).any()
-        ]
+        rules = (rule for rules in schedules for rule in rules if rule.pattern != "*")
+        return list(dict.fromkeys(rule.pattern for rule in rules if not self.matching(rule).any()))
+
+    def check_patterns(self, schedules: Sequence[Schedule]) -> None:
+        """Each must decide some tensor, or what was asked for it would be ignored."""
+        if unused := self.unused(schedules):
+            raise ArgumentError(f"the pattern {unused[0]!r} matches no tensor")
+        for rules in (rules for rules in schedules if len(rules) > 1):
+            undecided = np.ones(len(self.names), dtype=bool)
+            for rule in rules:
+                if rule.pattern != "*" and not (undecided & self.matching(rule)).any():
+                    raise ArgumentError(
+                        f"the pattern {rule.pattern!r} decides nothing, since earlier ones take all "
+                        "the tensors that it matches. Put it before them"
+                    )
+                undecided &= ~self.matching(rule)
