@@ -106,7 +106,7 @@ def _folders_under(files: Listing, parent: str, is_model: bool, depth: int) -> I
 
 
 def _is_secret(path: Path) -> bool:
-    """By what a link leads to, or by its text. A vocabulary may hold any text, and a model needs its config."""
+    """By what a link leads to, or by its text; but a model cannot do without its tokenizer or config."""
     if matches(path.resolve().name.lower(), _PRIVATE):
         return True
     return not matches(path.name, (*TOKENIZER_FILES, *_CONFIGS)) and bool(
