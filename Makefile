@@ -49,7 +49,8 @@ bench: $(VENV)/.dev $(BUILT) peers
 # another fails, and each can be run alone.
 GPU_PARTS := gpu-tests gpu-nvrtc gpu-bench-kernels gpu-bench-streams gpu-memcheck gpu-racecheck
 GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,contract \
-	conversions curve dropin_files gpu_builds gpu_routes gpu_statistics memory_sinks merge slider))
+	conversions curve dropin_files gpu_builds gpu_routes gpu_statistics memory_sinks merge slider \
+	special_tensors))
 GPU_BENCH := $(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
 .PHONY: gpu-build $(GPU_PARTS)
 gpu-check gpu-build $(GPU_PARTS): export PATH := $(USER_PATH)

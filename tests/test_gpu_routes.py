@@ -161,6 +161,76 @@ def test_a_cuda_step_that_must_wait_refuses_capture(route, step, moved, cause):
         slider.set(t)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(("first", "cause"), [(0, "several GPUs"), (1, "another GPU")])
+def test_a_cuda_graph_never_captures_part_of_a_step(first, cause):
+    curve = cf.Curve([{name: torch.full((9,), k) for name in "ab"} for k in (0.0, 1.0)])
+    slider = curve.bind({"a": torch.zeros(9).cuda(first), "b": torch.zeros(9).cuda(1)})
+    with pytest.raises(cf.DeviceError, match=cause), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        slider.set(0.5)
+
+
+@NO_GPU
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_first_cuda_call_inside_a_capture_does_not_spoil_later_ones():
+    target = {"w": torch.zeros(9, device="cuda")}
+    backends.open_gpu.cache_clear()
+    with (
+        pytest.raises(cf.DeviceError, match="only `set`"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        overflowing_slider(target)
+    overflowing_slider(target, route="kernel").set(1)
+    assert target["w"].unique().tolist() == [1e6]
+
+
+@NO_GPU
+def test_a_cuda_launch_that_runs_out_of_memory_is_tried_again(monkeypatch):
+    class Exhausted:
+        def launch(self, *_):
+            raise RuntimeError("out of memory")
+
+    backends.open_gpu.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "BUILDS", dict.fromkeys(build.BUILDS, lambda _: Exhausted()))
+        with pytest.raises(cf.DeviceError, match="cuda:0 is out of memory"):
+            overflowing_slider({"w": torch.zeros(9, device="cuda:0")})
+    assert backends.open_gpu(torch.device("cuda:0")).build in build.BUILDS
+
+
+@NO_GPU
+def test_a_cuda_slider_is_restored_after_its_last_step_and_then_raises():
+    target = {"w": torch.ones(9, device="cuda").half()}
+    side = torch.cuda.stream(torch.cuda.Stream())
+    with pytest.raises(cf.NonFiniteError), overflowing_slider(target) as slider, side:
+        torch.cuda._sleep(10**8)
+        slider.set(0.5)
+    torch.cuda.synchronize()
+    assert target["w"].unique().tolist() == [1]
+
+
+@NO_GPU
+@pytest.mark.parametrize("route", ["kernel", "cpu"])
+def test_a_pinned_input_is_read_after_its_cuda_download(route):
+    source, pinned = torch.full((999,), 4.0, device="cuda"), torch.zeros(999).pin_memory()
+    blend = cf.blend([{"x": pinned}], [0.5])
+    blend.state_dict(device="cuda", route=route)  # the first use of a GPU waits anyway
+    torch.cuda._sleep(10**8)
+    pinned.copy_(source, non_blocking=True)
+    assert blend.state_dict(device="cuda", route=route)["x"].unique().tolist() == [2]
+
+
+def test_windows_are_filled_when_no_thread_can_start(lazy_gpu, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    blend = cf.blend(save_all(tmp_path, STATES[:2]))
+    monkeypatch.setattr("concurrent.futures.ThreadPoolExecutor.submit", refuse)
+    assert_identical(blend.state_dict(), blend.state_dict(route="cpu"))
+    assert lazy_gpu.launches > 1
+
+
 @pytest.mark.parametrize("cuda", ["pretended", pytest.param("real", marks=NO_GPU)])
 def test_saving_on_cuda_through_a_fork_pool(cuda, tmp_path, monkeypatch):
     if cuda == "real":
@@ -173,4 +243,5 @@ def test_saving_on_cuda_through_a_fork_pool(cuda, tmp_path, monkeypatch):
             blend.save(tmp_path / "out", device="cuda", executor=pool)
         with pytest.raises(cf.DeviceError, match="forked.*spawn"):
             blend.save(tmp_path / "refused", device="cuda", route="kernel", executor=pool)
+        blend.save(tmp_path / "unremarked", device=torch.device("cpu"), executor=pool)
     assert_identical(load(tmp_path / "out"), blend.state_dict())

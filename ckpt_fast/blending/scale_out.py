@@ -145,7 +145,7 @@ def work(version: str, payload: bytes) -> str | None:
         if not job.work_folder.is_dir():
             raise _unseen(job.work_folder)
     note = None
-    if settings.device != "cpu" and settings.route != "kernel" and cuda_lost_to_fork():
+    if str(settings.device) != "cpu" and settings.route != "kernel" and cuda_lost_to_fork():
         # The bytes are the same on either route.
         settings, note = (
             replace(settings, device="cpu"),

@@ -18,7 +18,7 @@ from ckpt_fast.blending.execution import Compiler, Task
 from ckpt_fast.blending.loading import load_tensors
 from ckpt_fast.blending.plan import Plan, copy_plan
 from ckpt_fast.blending.targets import Target
-from ckpt_fast.engine.backends import device_errors, gpu_for, open_backend
+from ckpt_fast.engine.backends import device_errors, gpu_for, open_backend, resolve_device
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.cuda.device import is_capturing
 from ckpt_fast.engine.settings import Settings
@@ -79,7 +79,7 @@ class Slider:
             device: replace(self._settings, device=device) for device in placement.by_device()
         }
         if first:
-            on_gpu = {device: own for device, own in settings.items() if gpu_for(own)}
+            on_gpu = {device: own for device, own in settings.items() if _has_kernel(own)}
             homes = [on_gpu.get(tensor.device) for tensor in placement.tensors]
             [task], shared = placement.tasks, self._plan.layout
             self._plan = residency.with_own_anchors(task, homes)
@@ -98,7 +98,9 @@ class Slider:
                     )
                 )
         self._parts, self._names, self._tensors = parts, placement.names, placement.tensors
-        self._waits = next((part.waits for part in parts if part.waits), None)
+        self._uncapturable = next((part.waits for part in parts if part.waits), None)
+        if not self._uncapturable and len(parts) > 1:
+            self._uncapturable = "the target is on several GPUs; bind a slider to each one's share"
         self._on_cuda = any(device.type == "cuda" for device in settings)
         self._watch = _watch(self._target, placement.names, placement.tensors)
 
@@ -124,8 +126,10 @@ class Slider:
         if not self._parts or self._watch.changed():
             self._refuse_capture("the target has moved since the last step; call set() once first")
             self._bind()
-        if self._waits:
-            self._refuse_capture(self._waits)
+        if self._uncapturable:
+            self._refuse_capture(self._uncapturable)
+        elif self._on_cuda and is_capturing() and not self._parts[0].is_on_current_gpu():
+            self._refuse_capture("the graph is being captured on another GPU than the target's")
         if not isinstance(t, torch.Tensor):
             t = point_on(self._spline, t, self._extrapolate)
         elif not all(part.takes(t) for part in self._parts):
@@ -156,25 +160,32 @@ class Slider:
     def check(self) -> None:
         """Wait for the GPU, and raise if a `set` since the last check had a bad result or `t`."""
         with self._lock:
+            self._wait()
             errors, self._unreported = self._unreported, []
-            for part in (*self._captured, *self._parts):
-                errors += part.take_errors()
         if errors:
             raise errors[0]
 
+    def _wait(self) -> None:
+        for part in (*self._captured, *self._parts):
+            self._unreported += part.take_errors()
+
     def __enter__(self) -> Slider:
         with self._lock:
+            self._wait()
             tensors = targets.tensors_of(self._target)
             moving = catalog_of_tensors({name: tensors[name] for name in self._names}, "the target")
             self._originals.append((load_tensors(moving), self.t))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, raised: object, *_: object) -> None:
         with self._lock:
+            self._wait()  # a step on another stream could land after the restore
             originals, self.t = self._originals.pop()
             plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
             unchecked = replace(self._settings, check_finite=False)
             targets.write_into([plan], self._target, False, unchecked, report=False)
+            if raised is None:
+                self.check()
 
     def __repr__(self) -> str:
         return f"Slider({len(self._names)} tensors, t={self.t})"
@@ -223,6 +234,9 @@ class _Part:
     def captured(self) -> bool:
         return self._resident is not None and self._resident.captured
 
+    def is_on_current_gpu(self) -> bool:
+        return self._settings.device == resolve_device("cuda")
+
     def takes(self, t: torch.Tensor) -> bool:
         """Whether the kernel can read this t for itself."""
         usable = t.numel() == 1 and t.is_floating_point() and t.device == self._settings.device
@@ -255,9 +269,14 @@ class _Part:
             return []
         fault, out_of_range = self._resident.take_faults(self._settings.check_finite)
         if fault:
-            return [NonFiniteError(f"{self._compiled.error(fault)} The target has been written.")]
+            return [NonFiniteError(f"{self._compiled.error(fault)} That step has been written.")]
         skipped = "a t on the GPU was NaN or outside the anchors, and that step was skipped"
         return [ArgumentError(skipped)] if out_of_range else []
+
+
+def _has_kernel(settings: Settings) -> bool:
+    with device_errors(settings.device):
+        return gpu_for(settings) is not None
 
 
 def _watch(target: Any, names: list[str], tensors: list[torch.Tensor]) -> _cpu.Watch:

@@ -37,12 +37,20 @@ def open_backend(stores: Sequence[AnyStore], settings: Settings) -> Backend:
     if gpu := gpu_for(settings):
         from ckpt_fast.engine.cuda.streaming import Streamer
 
+        _wait_for_downloads(gpu, stores)
         return Streamer(gpu, stores, settings)
     if gpu := link_to(settings.device):
         from ckpt_fast.engine.cuda.uploading import Uploader
 
+        _wait_for_downloads(gpu, stores)
         return Uploader(gpu, stores, settings)
     return Host(stores, settings)
+
+
+def _wait_for_downloads(gpu: Gpu, stores: Sequence[AnyStore]) -> None:
+    """The CPU reads host tensors at once, and a copy into a pinned one may still be queued."""
+    if any(getattr(store, "is_cpu", False) and not gpu.address_of(store) for store in stores):
+        gpu.current_stream().synchronize()
 
 
 def _is_cuda(device: DeviceLike) -> bool:
@@ -67,6 +75,10 @@ def gpu_for(settings: Settings) -> Gpu | None:
         return None
     import logging
 
+    from ckpt_fast.engine.cuda.device import is_capturing
+
+    if is_capturing():
+        raise DeviceError("a CUDA graph can capture only `set`, of a slider that was bound before")
     gpu = None if settings.route == "cpu" else open_gpu(device)
     if isinstance(gpu, DeviceError):
         if settings.route == "kernel":

@@ -103,6 +103,8 @@ class Stream:
                 for record in records:
                     kernels.launch(record, index, self.handle)
         except RuntimeError as error:
+            if "out of memory" in str(error):
+                raise  # as torch's own are raised: it is no fault of the kernel's, and may pass
             raise DeviceError(f"the CUDA kernel did not start on {device}: {error}") from None
 
     def keep_alive(self, tensor: torch.Tensor) -> None:

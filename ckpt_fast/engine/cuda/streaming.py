@@ -57,7 +57,7 @@ class Streamer:
         self._staged = self._extents["address"][:-2] == 0
         on_host = [store if staged else empty for store, staged in zip(stores, self._staged)]
         self._host = Host([*on_host, *[empty] * SLOTS], settings)
-        self._stores = stores
+        self._stores, self._has_threads = stores, True
 
     @cached_property
     def _reader(self) -> Host:
@@ -105,10 +105,13 @@ class Streamer:
             self._host.replace_store(len(self._staged) + number, slot.array)
         filling = None
         # What torch has to read or compute must see the caller's stream and modes.
-        if table_at and (filler is None or self._host.stages_any):
+        if table_at and filler and self._has_threads and not self._host.stages_any:
+            try:
+                filling = filler.submit(self._fill, window, number)
+            except RuntimeError:  # Python is shutting down, or the process may start no more
+                self._has_threads = False
+        if table_at and filling is None:
             self._fill(window, number)
-        elif table_at and filler:
-            filling = filler.submit(self._fill, window, number)
         base = self._device_buffers[number].data_ptr()
         self._buffer_extents[:] = base, table_at, base + saves_at, window.save_bytes
         launches = table.write(slot.array[table_at:], base + table_at, self._extents)
