@@ -301,6 +301,14 @@ def test_mistakes_are_named(text, message, tmp_path):
         cf.recipe(tmp_path / "r.yml")
 
 
+@pytest.mark.parametrize(
+    ("weight", "fault"), [("{mpl: 2, '*': 1}", "matches no"), ("{'*': 1, mlp: 2}", "decides")]
+)
+def test_an_idle_pattern_is_an_error(weight, fault):
+    with pytest.raises(ValueError, match=fault):
+        cf.recipe(yaml.safe_load(LINEAR.replace("weight: 1", f"weight: {weight}")))
+
+
 def test_a_filter_that_matches_nothing_is_reported():
     recipe = yaml.safe_load(
         LINEAR.replace("weight: 1", "weight: [{filter: mpl, value: 2}, {value: 1}]")

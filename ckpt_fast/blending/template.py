@@ -73,7 +73,7 @@ class Template:
             files["generation_config.json"] = origin.generation_config
         for name in [os.path.join(folder, "config.json") for folder in origin.stems or [""]]:
             if (found := files.get(name)) is not None:
-                config = read_json_object(found) if isinstance(found, Path) else json.loads(found)
+                config = read_json_object(found)
                 updated = self._updated(config, new_dtype)
                 if name == "config.json":
                     updated = embeddings.untied(updated) if self.untie else updated

@@ -35,11 +35,11 @@ _STANDARD = re.compile(
 )
 _VARIANT = re.compile(r"\.(fp|bf)\d+", re.IGNORECASE)
 _TRAINING_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|rng_state|random_states|scaler|sampler|custom_checkpoint)(?!.*\.py$)"
+    r"training_(args|state)|trainer|optim(izer|\b|_)|(lr_)?scheduler|rng|random_states|scaler|sampler"
+    r"|custom_checkpoint"
 )
-_LIKE_WEIGHTS = re.compile(
-    r"model|weight|ckpt|checkpoint|consolidated|head|lora|adapter|ema|best|last|\d\d"
-)
+_TABLE = re.compile(r"spk|speaker|voice|stats|mel|filter|kmeans|codebook|vocab|table|schema|label")
+_LIKE_WEIGHTS = re.compile(r"model|weight|ckpt|checkpoint|head|lora|adapter|encoder|decoder")
 _OTHER_WORK = re.compile(
     r"(tmp.)?checkpoints?([-_].*)?|(global_)?step.?\d+|(epoch.?)?\d+|runs|wandb|.*logs?|tensorboard|data(sets?)?"
     r"|__pycache__|v?env|node_modules|onnx|openvino|coreml|original|gguf|metal"
@@ -56,6 +56,12 @@ def is_default(name: str) -> bool:
     return is_standard(name) and not _VARIANT.search(name)
 
 
+def ahead_of(name: str) -> list[str]:
+    """The weights, or their index, that loaders prefer to a torch file of this name."""
+    safe = f"{_family(name)}.safetensors"
+    return [safe, f"{safe}.index.json"] if name in _DEFAULTS and name.endswith(".bin") else []
+
+
 def stands_for_directory(name: str) -> bool:
     """Whether a file, named as a source, brings its directory's config and tokenizer with it."""
     return is_standard(name) or name.endswith(".index.json")
@@ -70,13 +76,13 @@ def is_weights(name: str) -> bool:
 
 
 def is_training_state(name: str) -> bool:
-    return _TRAINING_STATE.match(name) is not None
+    return is_weights(name) and _TRAINING_STATE.match(name) is not None
 
 
 def is_accessory(name: str) -> bool:
     """Whether a file of tensors is named like a loader's table, such as of speakers, and not like weights."""
     kind = name.lower().endswith((".pt", ".pth", ".bin", *_ARRAY_SUFFIXES))
-    return kind and not is_training_state(name) and not _LIKE_WEIGHTS.search(name.lower())
+    return kind and bool(_TABLE.search(name.lower())) and not _LIKE_WEIGHTS.search(name.lower())
 
 
 def is_other_work(folder: str) -> bool:

@@ -115,8 +115,10 @@ def read_json(path: PathLike) -> Any:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
+def read_json_object(path: Path | bytes) -> dict[str, Any]:
+    """The object in a JSON file or its bytes, or an empty one if there is no such file."""
+    if isinstance(path, bytes):
+        return dict(json.loads(path))
     content = read_json(path) if path.is_file() else {}
     if not isinstance(content, dict):
         raise FormatError(f"{path} must hold a JSON object")

@@ -43,24 +43,39 @@ SMALL_BYTES = 10_000_000
 _MOST_IN_A_FOLDER = 200  # more than this are data
 _DEPTH = 2  # of folders that nothing declares
 
+_SPLITS = ("train*", "valid*", "val", "dev", "test*", "*dataset*")
 _NOT_THE_MODELS = (
     # Logs and training state.
-    *("*.log", "*.out", "*.err", "*tfevents*", "*.wandb", "*results.json", "trainer_*", "latest"),
+    *("*.log", "log.*", "log_*.txt", "*[_-]log.*", "*.out", "*.err", "stdout*", "stderr*"),
+    *("*tfevents*", "*.wandb", "*results.json", "*results.txt", "trainer_*", "latest"),
     *("zero_to_fp32.py", "*.pyc", "*.lock", "*.tmp", "*~"),
     # Data.
-    *("*.jsonl", "*.csv", "*.parquet", "*.arrow"),
-    *("train*.json", "valid*.json", "dev.json", "test*.json", "*dataset*.json"),
+    *(
+        "*.jsonl",
+        "*.parquet",
+        "*.arrow",
+        "data*.csv",
+        "*metric*.csv",
+        "*results*.csv",
+        "*eval*.csv",
+    ),
+    *(f"{name}.{kind}" for name in _SPLITS for kind in ("json", "csv", "tsv")),
     # What is true of the inputs' weights alone.
     *("*.index*.json", "mergekit_config.y*ml", "*checksum*", "*sha256*", "*.md5", "*.chk", "*.sig"),
 )
 _PRIVATE = (
     *(".*", "*.pem", "*.key", "*.p12", "*.pfx", "*.env", "*netrc", "id_*sa*", "id_ed25519*"),
     *("*secret*", "*credential*", "*passw*", "*api?key*", "*apikey*", "*service?account*"),
-    *("token", "token.*", "*[_-]token", "*[_-]token.*", "stored_tokens", "kaggle.json"),
+    *("token", "token.*", "*[_-]token", "*[_-]token.txt", "stored_tokens", "kaggle.json"),
+    *("*[_-]key", "*[_-]key.txt", "key.*", "keys.*", "auth.*", "cookies*"),
 )
+_HUB_TOKEN = rb"\bhf_[A-Za-z0-9]{30,}"
 _SECRET = re.compile(
-    rb"PRIVATE KEY-----|\bhf_[A-Za-z0-9]{30}|\bgh[pousr]_[A-Za-z0-9]{30}|\bAKIA[0-9A-Z]{16}\b"
-    rb"|\bsk-[A-Za-z0-9_-]{32}|(?i:api_?key|secret(?:_access)?_key|password)[\"']?\s*[=:]\s*[\"']?[\w/+]{20}"
+    _HUB_TOKEN + rb"|PRIVATE KEY-----|\bgh[pousr]_[A-Za-z0-9]{30}|\bAKIA[0-9A-Z]{16}\b"
+    rb"|\bsk-(?=[A-Za-z_-]*\d)[\w-]{32}|://[\w.-]{1,64}:[\w+-]{8,}@"
+    # A value with no digit is more likely a variable's name, or a placeholder.
+    rb"|(?:_KEY|(?i:api_?key|secret(?:_access)?_key|password))[\"']?\s*[=:]\s*[\"']?"
+    rb"(?=[A-Za-z/+]*\d)[A-Za-z0-9/+]{20}"
 )
 
 
@@ -78,12 +93,12 @@ def candidates(files: Listing, read: set[str]) -> Iterator[tuple[str, bool]]:
             relative = join(folder, name)
             if relative in read or (size := files.size(relative)) is None:
                 continue
-            if matches(name.lower(), _PRIVATE):
+            if _is_private(name):
                 continue
             if matches(name, KNOWN):
                 yield relative, True
             elif is_model and not matches(name.lower(), _NOT_THE_MODELS):
-                if not directories.is_weights(name) and not directories.is_training_state(name):
+                if not directories.is_weights(name):
                     yield relative, size <= SMALL_BYTES
                 elif standard and directories.is_accessory(name) and size <= SMALL_BYTES:
                     yield relative, True
@@ -105,34 +120,47 @@ def _folders_under(files: Listing, parent: str, is_model: bool, depth: int) -> I
         yield from _folders_under(files, folder, is_model, depth - 1)
 
 
-def _is_secret(path: Path) -> bool:
-    """By what a link leads to, or by its text; but a model cannot do without its tokenizer or config."""
-    if matches(path.resolve().name.lower(), _PRIVATE):
-        return True
-    return not matches(path.name, (*TOKENIZER_FILES, *_CONFIGS)) and bool(
-        _SECRET.search(path.read_bytes())
+def _is_private(name: str) -> bool:
+    """A model's code may be named like anything, and so is judged by its text alone."""
+    return matches(name.lower(), [".*"] if name.endswith(".py") else _PRIVATE)
+
+
+def _public(path: Path) -> bytes | Path | None:
+    """None for a secret. A model cannot do without its config, so a token in that is blanked."""
+    if _is_private(path.resolve().name):
+        return None
+    if matches(path.name, ("tokenizer_config.json", *_CONFIGS)):
+        content, count = re.subn(_HUB_TOKEN, b"", path.read_bytes())
+        return content if count else path
+    return (
+        path
+        if matches(path.name, TOKENIZER_FILES) or not _SECRET.search(path.read_bytes())
+        else None
     )
 
 
-def side_files(directory: Path, read: set[str]) -> dict[str, Path]:
+def side_files(directory: Path, read: set[str]) -> dict[str, bytes | Path]:
     """By their relative paths. What may be wanted, and is left out, is named in a note."""
     found, left_out = {}, []
     with file_errors(directory):
         for name, is_small in candidates(Listing(directory), read):
-            path = directory / name
             if not is_small:
                 left_out.append(f"{name}, which is large")
-            elif _is_secret(path):
+            elif (content := _public(directory / name)) is None:
                 left_out.append(f"{name}, which seems to hold a key or password")
             else:
-                found[name] = path
+                found[name] = content
+                if isinstance(content, bytes):
+                    left_out.append(f"the Hugging Face token in {name}")
     if left_out:
-        warn(f"did not copy these files of {directory}:{listing(left_out, 10)}")
+        warn(f"did not copy these from {directory}:{listing(left_out, 10)}")
     return found
 
 
-def tokenizer_files(directory: Path) -> dict[str, Path]:
+def tokenizer_files(directory: Path) -> dict[str, bytes | Path]:
     files = Listing(directory)
     names = [name for name in files.files() if matches(name, TOKENIZER_FILES)]
     names += [join(TEMPLATE_FOLDER, name) for name in files.files(TEMPLATE_FOLDER)]
-    return {name: directory / name for name in names if files.size(name) is not None}
+    with file_errors(directory):
+        found = {name: _public(directory / name) for name in names if files.size(name) is not None}
+    return {name: content for name, content in found.items() if content is not None}

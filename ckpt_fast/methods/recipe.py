@@ -110,7 +110,7 @@ class _Merge:
         recipe = self._recipe
         sliced = recipe.slices[0].members[0].layers is not None
         plans, template = self._sliced() if sliced else self._whole()
-        self._note_unused_filters()
+        self._check_filters()
         notes = list(dict.fromkeys(self._notes))
         for note in notes:
             warn(note)
@@ -241,7 +241,7 @@ class _Merge:
 
         return replace(template, edit_config=edit)
 
-    def _note_unused_filters(self) -> None:
+    def _check_filters(self) -> None:
         recipe = self._recipe
         levels = [
             recipe.settings,
@@ -249,6 +249,9 @@ class _Merge:
             *(m.settings for p in recipe.slices for m in p.members),
         ]
         schedules = [rules for level in levels for rules in level.values()]
+        # mergekit passes over an idle filter. Patterns are ours, and as strict as they are elsewhere.
+        if patterns := [rules for rules in schedules if rules and not rules[0].literal]:
+            Tensors([n for own in self._tensors for n in own.names]).check_patterns(patterns)
         unused = set.intersection(*(set(tensors.unused(schedules)) for tensors in self._tensors))
         self._notes += [f"the filter {pattern!r} matches no tensor" for pattern in sorted(unused)]
 
@@ -313,7 +316,7 @@ def _check_vocabularies(before: Alignment, after: Alignment) -> None:
             )
 
 
-def _tokenizer_of(model: Checkpoint) -> dict[str, Path]:
+def _tokenizer_of(model: Checkpoint) -> dict[str, bytes | Path]:
     return side_files.tokenizer_files(model.origin.directory) if model.origin.directory else {}
 
 
