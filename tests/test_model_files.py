@@ -25,9 +25,11 @@ def test_small_files_go_unless_they_are_known_not_to_belong(tmp_path):
         "qformer_tokenizer/tokenizer.json",
     ]
     wanted += ["README.md", "scheduler.py", "assets/voices/list.txt"]
+    wanted += ["selected_tags.csv", "sampler.json", "modeling_secret.py", "speaker_stats.npy"]
     unwanted = ["train.log", "trainer_state.json", "runs/x/events.out.tfevents.1", "data.jsonl"]
     unwanted += [".git/config", ".env", "hf_token", "deploy.pem", "credentials.json", "tf_model.h5"]
     unwanted += ["checkpoint-9/config.json", "onnx/config.json", "mergekit_config.yml", "scaler.pt"]
+    unwanted += ["log.txt", "metrics.csv", "wandb_key.txt", "optim.pt", "activations.npy"]
     source = files_in(
         save_model(tmp_path / "a", ONE, config={}), dict.fromkeys(wanted + unwanted, "x")
     )
@@ -40,6 +42,23 @@ def test_small_files_go_unless_they_are_known_not_to_belong(tmp_path):
     copied = {name for name, content in tree(tmp_path / "out").items() if content is not None}
     assert copied == {*wanted, "spk_dict.pt", "config.json", "model.safetensors"}
     assert all(name in said for name in ("corpus.txt", "launch.sh", "spk_dict.pt"))
+
+
+def test_a_token_that_transformers_left_in_a_config_is_not_copied(tmp_path):
+    settings = {"use_auth_token": f"hf_{'a' * 34}", "size": 1}
+    source = files_in(
+        save_model(tmp_path / "a", ONE, config=settings), {"tokenizer_config.json": settings}
+    )
+    files_in(source, {"modeling.py": "api_key = settings_from_the_environment.key"})
+    assert "token in config.json" in notes_of(cf.copy(source).save, out := tmp_path / "out")
+    for name in ("config.json", "tokenizer_config.json"):
+        assert json.loads((out / name).read_text()) == {"use_auth_token": "", "size": 1}
+    assert (out / "modeling.py").exists()
+
+
+def test_weights_among_the_training_state_are_named():
+    content = {"state_dict": ONE, "callbacks": {"EMA": {"ema_weights": ONE}}, "scheduler": ONE}
+    assert notes_of(cf.Checkpoint, content).endswith("out:\n  callbacks.EMA.ema_weights")
 
 
 def test_a_checkpoint_among_other_things_brings_only_what_describes_a_model(tmp_path):
@@ -128,14 +147,15 @@ def pipeline(folder, prediction, scale):
         folder,
         {
             "model_index.json": {**index, **settings},
-            "scheduler/scheduler_config.json": {"prediction_type": prediction},
+            "scheduler/scheduler_config.json": {"beta_schedule": "linear", **prediction},
             "vae/config.json": {"scaling_factor": scale, "_diffusers_version": str(scale)},
         },
     )
 
 
 def test_the_configs_of_a_pipelines_components_are_compared(tmp_path):
-    a, b = pipeline(tmp_path / "a", "epsilon", 0.18), pipeline(tmp_path / "b", "v_prediction", 0.13)
+    a = pipeline(tmp_path / "a", {}, 0.18)
+    b = pipeline(tmp_path / "b", {"prediction_type": "v_prediction"}, 0.13)
     assert notes_of(cf.blend, [a, b]).splitlines()[1:] == [
         "  vae/config.json scaling_factor: 0.18 against 0.13",
         "  scheduler/scheduler_config.json prediction_type: 'epsilon' against 'v_prediction'",

@@ -17,6 +17,10 @@ _INCIDENTAL = {
     *("transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_cache"),
     *("quantization_config", "gradient_checkpointing", "initializer_range", "tie_word_embeddings"),
 }
+_PREPARATIONS = (
+    *("preprocessor_config.json", "processor_config.json", "config_sentence_transformers.json"),
+)
+_SECTIONS = ("_config", "_processor", "_extractor")
 _TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -53,7 +57,7 @@ def conflicts(a: Checkpoint, b: Checkpoint) -> list[Conflict]:
 def _other_configs(directory: Path) -> list[str]:
     """How inputs are prepared, and the settings of each component of a pipeline."""
     files = Listing(directory)
-    return [directories.PIPELINE, "preprocessor_config.json"] + [
+    return [directories.PIPELINE, *_PREPARATIONS] + [
         join(folder, name)
         for folder in directories.declared_folders(files)
         for name in files.files(folder)
@@ -71,7 +75,11 @@ def chat_template(checkpoint: Checkpoint) -> Any:
 
 def _side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     directory = checkpoint.origin.directory
-    return read_json_object(directory / name) if directory else {}
+    settings = read_json_object(directory / name) if directory else {}
+    # Older schedulers leave out this default, and a model that predicts otherwise does not blend.
+    if "beta_schedule" in settings:
+        return {"prediction_type": "epsilon", **settings}
+    return settings
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +94,7 @@ def _differences(
     for key, value in ours.items():
         if key not in theirs or key in _INCIDENTAL or key.startswith("_") or value == theirs[key]:
             continue
-        if isinstance(value, dict) and isinstance(theirs[key], dict) and key.endswith("_config"):
+        if isinstance(value, dict) and isinstance(theirs[key], dict) and key.endswith(_SECTIONS):
             yield from _differences(file, value, theirs[key], f"{prefix}{key}.")
         else:
             yield Conflict(file, prefix + key, value, theirs[key])

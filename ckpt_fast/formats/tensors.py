@@ -23,6 +23,7 @@ _TRAINING_STATE = re.compile(
     re.IGNORECASE,
 )
 _WEIGHTS = re.compile(r"(^|[._])(models?|net|ema|state_dict|params?|weights?|bias)$", re.IGNORECASE)
+_LIKE_A_MODEL = re.compile(r"(^|[._])(ema|swa|model|weights)($|[._])", re.IGNORECASE)
 _PACKED = re.compile(r"^numpy\..*(_reconstruct|_frombuffer)$|^torch\.(nn|ao)\.|Tensor$|Param")
 _MAX_DEPTH, _MOST_LOOKED_AT = 3, 100
 
@@ -42,7 +43,7 @@ def find_weights(
     def chosen(path: str | None, left_out: list[str]) -> dict[str, torch.Tensor]:
         weights = own if path is None else nested[path]
         if path is not None:
-            left_out += [f"{path}.{name}" for name in _other_arrays(holders[path])]
+            left_out += [f"{path}.{name}" for name in _other_arrays(holders[path], in_model=True)]
         if left_out and not quiet:
             names = listing(list(dict.fromkeys(left_out)), 10)
             warn(f"read {counted(len(weights), 'tensor')} from {label}, and left out:{names}")
@@ -66,6 +67,8 @@ def find_weights(
     # Those that are, or lead to, a dict of tensors are accounted for.
     leading = {path.partition(".")[0] for path in nested} | nested.keys()
     others = [name for name in _other_arrays(content) if name not in leading]
+    # Such as the EMA that a Lightning callback keeps.
+    others += [path for path in nested if path not in models and _LIKE_A_MODEL.search(path)]
     if len(loose) > max(map(len, models.values()), default=0):
         return chosen(None, [*models, *opaque, *others]), None
     if len(models) > 1:
@@ -79,7 +82,7 @@ def find_weights(
     return chosen(next(iter(models)), [*loose, *opaque, *others]), None
 
 
-def _other_arrays(content: Mapping[Any, Any]) -> list[str]:
+def _other_arrays(content: Mapping[Any, Any], in_model: bool = False) -> list[str]:
     """The entries that may be weights in a form that we do not read: packed, listed, or numpy's."""
     from torch import Tensor
 
@@ -96,7 +99,7 @@ def _other_arrays(content: Mapping[Any, Any]) -> list[str]:
         str(name)
         for name, value in content.items()
         if not (isinstance(name, str) and isinstance(value, Tensor))
-        if not _TRAINING_STATE.search(str(name)) and holds_arrays(value, _MAX_DEPTH)
+        if (in_model or not _TRAINING_STATE.search(str(name))) and holds_arrays(value, _MAX_DEPTH)
     ]
 
 
