@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -88,6 +89,7 @@ OLD = {
     "config.json": {"model_type": "old"},
     "generation_config.json": {"eos_token_id": 1},
     "hf_quant_config.json": {},
+    "processor_config.json": {"image_processor": {"size": 1}},
     "tokenizer.json": {},
     "tokenizer.model": "old",
     "special_tokens_map.json": {},
@@ -104,6 +106,7 @@ TEMPLATES = ["additional_chat_templates/tools.jinja", "chat_template.jinja"]
     [
         ({"config.json": OLD["config.json"], "tokenizer_config.json": {}}, []),
         ({"config.json": {"model_type": "new"}}, ["generation_config.json"]),
+        ({"preprocessor_config.json": {"size": 2}}, ["processor_config.json"]),
         ({"tokenizer_config.json": {"chat_template": "new"}}, TEMPLATES),
         (
             {"tokenizer.json": {"new": 1}},
@@ -121,6 +124,53 @@ def test_only_what_would_conflict_is_removed_and_each_is_named(brought, removed,
     assert gone == sorted([*removed, "hf_quant_config.json"])
     assert all(f"\n  {name}" in said for name in [*gone, "model.fp16.safetensors"])
     assert [(out / name).read_text() for name in ("README.md", "eval.py")] == ["mine"] * 2
+
+
+def test_a_linked_folder_of_old_templates_goes_as_a_link(tmp_path):
+    out, shared = (
+        save_model(tmp_path / "out", filled(1)),
+        files_in(tmp_path / "t", {"a.jinja": "x"}),
+    )
+    (out / "additional_chat_templates").symlink_to(shared)
+    new = files_in(save_model(tmp_path / "new", filled(2)), {"chat_template.jinja": "new"})
+    assert "additional_chat_templates" in notes_of(cf.copy(new).save, out, overwrite=True)
+    assert sorted(os.listdir(out)) == ["chat_template.jinja", "model.safetensors"]
+    assert os.listdir(shared) == ["a.jinja"]
+
+
+def adapter_in(folder, value=1):
+    factors = {f"base_model.model.fc.lora_{x}.weight": torch.full((2, 2), value / 1) for x in "AB"}
+    save(folder / "adapter_model.safetensors", factors)
+    return files_in(folder, {"adapter_config.json": {"peft_type": "LORA", "r": 2, "lora_alpha": 2}})
+
+
+@pytest.mark.parametrize("beside_the_base", [False, True])
+def test_an_adapter_is_not_baked_into_a_folder_where_it_would_apply_again(
+    beside_the_base, tmp_path
+):
+    base = save(tmp_path / "a" / "model.safetensors", {"fc.weight": torch.ones(2, 2)})
+    adapter = adapter_in(tmp_path / ("a" if beside_the_base else "b"))
+    before = tree(tmp_path)
+    with pytest.raises(FileExistsError, match="apply on top of the new model"):
+        cf.lora(base, [adapter / "adapter_model.safetensors"]).save(adapter, overwrite=True)
+    assert tree(tmp_path) == before
+
+
+def test_an_adapter_leaves_the_files_of_the_model_beside_it(tmp_path):
+    out = files_in(save_model(tmp_path / "out", filled(1)), OLD)
+    before = tree(out)
+    adapter = files_in(adapter_in(tmp_path / "adapter"), {"tokenizer.json": {"other": 1}})
+    with pytest.raises(FileExistsError, match="files of the model.*\n  tokenizer.json"):
+        cf.copy(adapter).save(out, overwrite=True)
+    notes_of(cf.copy(files_in(adapter, {"tokenizer.json": {}})).save, out, overwrite=True)
+    assert before.items() < tree(out).items()
+
+
+def test_new_weights_that_a_loader_would_pass_over(tmp_path):
+    out = save_model(tmp_path / "out", filled(1), config={"transformers_weights": "w.safetensors"})
+    with pytest.raises(FileExistsError, match="sends loaders to 'w.safetensors'"):
+        cf.copy(filled(2)).save(out, overwrite=True)
+    assert "takes model.safetensors" in notes_of(cf.copy(filled(2)).save, out / "pytorch_model.bin")
 
 
 def test_shards_of_any_name_go_with_their_index(tmp_path):
@@ -221,6 +271,34 @@ def test_another_blend_after_such_a_kill_is_carried_out(tmp_path):
     python(SIGNALLED_WHILE_TIDYING, 9, "blend", model, other, "--force", "-o", model)
     cli("blend", model, other, "--weights", "0.25,0.75", "--force", "-o", model)
     assert value_of(model) == 7
+
+
+def test_a_blend_into_the_file_that_its_input_links_to_is_applied_once(tmp_path):
+    model, other = (save(tmp_path / f"{k}.safetensors", filled(k)) for k in (0, 8))
+    (link := tmp_path / "link.safetensors").symlink_to(model)
+    command = ["blend", link, other, "--force", "-o", model]
+    assert python(SIGNALLED_WHILE_TIDYING, 9, *command).returncode
+    cli(*command)
+    assert value_of(model) == 4
+
+
+def test_another_key_after_such_a_kill_is_carried_out(tmp_path):
+    torch.save({"model": filled(1), "ema": filled(2)}, source := tmp_path / "a.pt")
+    command = ["convert", source, "--force", "-o", save_model(tmp_path / "out", filled(0))]
+    assert python(SIGNALLED_WHILE_TIDYING, 9, command[0], "--key", "model", *command[1:]).returncode
+    cli(*command, "--key", "ema")
+    assert value_of(tmp_path / "out") == 2
+
+
+def test_a_closed_pipe_does_not_fail_a_finished_run(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    source, out = save_model(tmp_path / "a", filled(1)), tmp_path / "out"
+    subprocess.run(
+        [sys.executable, "-m", "ckpt_fast", "convert", source, "-o", out], stdout=writer, check=True
+    )
+    os.close(writer)
+    assert value_of(out) == 1
 
 
 def test_ctrl_c_among_the_renames_comes_too_late(tmp_path, monkeypatch, interruptible):

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from ckpt_fast.blending.loading import state_dicts
 from ckpt_fast.blending.outputs import Output
+from ckpt_fast.blending.reruns import Run
 from ckpt_fast.blending.scale_out import scatter
 from ckpt_fast.blending.shard_jobs import ShardJob, write_shards
 from ckpt_fast.engine import memory
 from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.errors import ArgumentError, OutputExistsError, file_errors, warn
+from ckpt_fast.errors import ArgumentError, file_errors, warn
 from ckpt_fast.formats import directories, overwriting, publish, torch_files
-from ckpt_fast.formats.files import SourceFile
-from ckpt_fast.version import VERSION
 
 ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written, and the total
 
@@ -63,7 +58,9 @@ def check_outputs(outputs: Sequence[Output], overwrite: bool) -> list[str]:
 
 def _clearance(output: Output) -> overwriting.Clearance:
     path = output.path
-    if output.is_file or not path.is_dir():
+    if output.is_file:
+        return overwriting.Clearance([], overwriting.shadows(path))
+    if not path.is_dir():
         return overwriting.Clearance([], [])
     if publish.is_replaced_link(path):
         note = (
@@ -72,7 +69,12 @@ def _clearance(output: Output) -> overwriting.Clearance:
         )
         return overwriting.Clearance([], [note])
     _check_no_shard_is_lost(output)
-    return overwriting.clearance(path, output.file_names(), output.small_files())
+    read = {
+        os.path.basename(file.path)
+        for file in output.inputs
+        if os.path.samefile(os.path.dirname(file.path), path)
+    }
+    return overwriting.clearance(path, output.file_names(), output.small_files(), read)
 
 
 def _check_no_shard_is_lost(output: Output) -> None:
@@ -103,10 +105,8 @@ def save(
     # One shard alone leaves nothing to resume.
     resumable = sum(len(output.shards) for output in outputs) > 1
     with file_errors(outputs[0].path):
-        runs = [
-            (output, _fingerprint(output, settings) if resumable else None) for output in outputs
-        ]
-        left = [(output, run) for output, run in runs if not _is_done(output, settings)]
+        runs = [Run(output, settings.check_finite, resumable) for output in outputs]
+        left = [run for run in runs if not run.is_done()]
         with ExitStack() as until_the_end:
             if left:
                 _write(left, settings, overwrite, progress, executor, announce, until_the_end)
@@ -116,37 +116,8 @@ def save(
                 publish.discard_leftovers(output.path)
 
 
-def _is_done(output: Output, settings: Settings) -> bool:
-    """Whether this same run was killed after it had put the output in place."""
-    if not publish.was_published(output.path, _intent(output, settings)):
-        return False
-    if all(plan.layout.reads_only_files() for plan in output.model.plans):
-        return True
-    if any(_is_within(file, output) for file in output.inputs):
-        raise OutputExistsError(
-            f"a run like this one was killed just after it had replaced {output.path}, which is "
-            f"also an input. To blend the result again, first remove its {publish.STAGING} folder"
-        )
-    return False  # what is in memory may have changed
-
-
-def _is_within(file: SourceFile, output: Output) -> bool:
-    """By its name, which stays what it is when a link on the way is replaced; or by its place."""
-    folder, name = os.path.split(file.path)
-    named = Path(os.path.abspath(file.path)).is_relative_to(output.path)
-    return named or Path(os.path.realpath(folder), name).is_relative_to(output.path.resolve())
-
-
-def _intent(output: Output, settings: Settings) -> str:
-    """A digest of what a run was asked to do, which stays the same once it has replaced an input."""
-    others = [file.stamp for file in output.inputs if not _is_within(file, output)]
-    shards = [shard.name for shard in output.shards]
-    asked = output.model.recipe, str(output.dtype), shards, settings.check_finite, others
-    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
-
-
 def _write(
-    runs: Sequence[tuple[Output, str | None]],
+    runs: Sequence[Run],
     settings: Settings,
     overwrite: bool,
     progress: ByteProgress | None,
@@ -154,7 +125,7 @@ def _write(
     announce: Callable[[], None],
     until_the_end: ExitStack,
 ) -> None:
-    outputs = [output for output, _ in runs]
+    outputs = [run.output for run in runs]
     for note in (said := check_outputs(outputs, overwrite)):
         warn(note)
     memory.unmap_deleted()
@@ -162,8 +133,8 @@ def _write(
     with ExitStack() as stack:
         stages = [stack.enter_context(publish.Stage(o.path, o.is_file, overwrite)) for o in outputs]
         jobs = []
-        for (output, fingerprint), stage in zip(runs, stages):
-            stage.begin(fingerprint)
+        for run, output, stage in zip(runs, outputs, stages):
+            stage.begin(run.resumed_by)
             jobs += [
                 ShardJob(output.tasks(shard), shard.header(output.metadata), size, stage.work, path)
                 for shard in output.shards
@@ -194,12 +165,11 @@ def _write(
         clearances = [_clearance(output) for output in outputs]
         for note in (note for found in clearances for note in found.notes if note not in said):
             warn(note)
-        intents = [_intent(output, settings) for output in outputs]
         if report:
             report(1)
         until_the_end.enter_context(publish.uninterrupted())
-        for output, stage, found, intent in zip(outputs, stages, clearances, intents):
-            stage.publish(output.file_names(), found.leaving, intent)
+        for run, stage, found in zip(runs, stages, clearances):
+            stage.publish(run.output.file_names(), found.leaving, run.intent)
         announce()
         memory.unmap_deleted()
 
@@ -216,15 +186,3 @@ def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) ->
         torch_files.write(
             {name: tensor.cpu() for name, tensor in tensors.items()}, stage.new / output.path.name
         )
-
-
-def _fingerprint(output: Output, settings: Settings) -> str | None:
-    """A digest of all that decides the shards' bytes; None if some of that is only in memory."""
-    plans = output.model.plans
-    if not all(plan.layout.reads_only_files() for plan in plans):
-        return None
-    digest = hashlib.sha256()
-    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
-    pickler.fast = True  # by value alone, whichever objects happen to be shared
-    pickler.dump((VERSION, settings.check_finite, output.metadata, output.shards, plans))
-    return digest.hexdigest()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -100,11 +102,13 @@ class Writer:
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, signal.SIG_IGN)
             bar.close()
-            for output, size in zip(outputs, sizes):
-                tensors = counted(len(output.arrangement.codes), "tensor")
-                print(
-                    f"wrote {printable(output.path)} ({tensors}, {format_size(size)})", flush=True
-                )
+            try:
+                for output, size in zip(outputs, sizes):
+                    tensors = counted(len(output.arrangement.codes), "tensor")
+                    line = f"wrote {printable(output.path)} ({tensors}, {format_size(size)})"
+                    print(line, flush=True)
+            except OSError:  # such as a pipe into `head`; the flush at exit would fail too
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
         with scale_out.dask_client(scheduler) as executor, ExitStack() as bar:
             progress = bar.enter_context(progress_bar())

@@ -19,6 +19,15 @@ from ckpt_fast.formats.listing import Listing, join
 
 # Loaders would apply these to the new weights, whatever their config says.
 _LAYOUTS = ("model_index.json", "modules.json", "hf_quant_config.json", "quant*_config.json")
+# A loader may take an old one of these ahead of a new one.
+_PROCESSORS = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+# Stop tokens and prompts, which are those of the model that the old config describes.
+_USAGE = ("generation_config.json", "config_sentence_transformers.json", "sentence_*_config.json")
+_OTHER_COPIES = ("consolidated*", "*.non_ema*", "*model.ema*", "tf_model*", "flax_model*")
 
 Contents = Mapping[str, bytes | Path]
 
@@ -28,8 +37,19 @@ class Clearance(NamedTuple):
     notes: list[str]
 
 
-def clearance(directory: Path, names: Sequence[str], small_files: Contents) -> Clearance:
-    """For an output of the files `names`, of which all but the weights are in `small_files`."""
+def shadows(path: Path) -> list[str]:
+    """A note, if a loader of a file's directory would take older weights ahead of that file."""
+    rivals = [name for name in directories.ahead_of(path.name) if (path.parent / name).exists()]
+    return [f"a loader of {path.parent} takes {name}, and not {path.name}" for name in rivals[:1]]
+
+
+def clearance(
+    directory: Path, names: Sequence[str], small_files: Contents, read: set[str]
+) -> Clearance:
+    """For an output of the files `names`, of which all but the weights are in `small_files`.
+
+    `read` has the names of its inputs that lie in the directory.
+    """
     old = Listing(directory)
     links = {link for name in names if (link := _link_above(directory, name))}
     incoming: dict[str, set[str]] = {}
@@ -55,13 +75,13 @@ def clearance(directory: Path, names: Sequence[str], small_files: Contents) -> C
         return Clearance(replaced, [])
     # A model and an adapter are two checkpoints, though they may share a directory.
     adapter = any(name.startswith("adapter_model") for name in names)
+    _check_neighbors(old, adapter, changed, small_files, read)
     conflicts = {
-        name
+        _link_above(directory, name) or name
         for folder in {"", *incoming}
         for name in _conflicts(old, folder, incoming.get(folder, set()), adapter, small_files)
-        if not _link_above(directory, name)
     }
-    removed = sorted(conflicts.difference(names))
+    removed = sorted(conflicts.difference(names, links))
     leaving = sorted({*replaced, *removed, *links}, key=_turn_to_leave)
     unusual = [n for n in changed if not _is_usual(PurePosixPath(n).name)]
     sections = {
@@ -81,6 +101,37 @@ def clearance(directory: Path, names: Sequence[str], small_files: Contents) -> C
         if items
     ]
     return Clearance(leaving, notes)
+
+
+def _check_neighbors(
+    old: Listing, adapter: bool, changed: list[str], small_files: Contents, read: set[str]
+) -> None:
+    """Refuse to spoil the other checkpoint of a directory, or to be hidden by it."""
+    weights = [name for name in old.files() if directories.is_standard(name)]
+    has_model = old.has(directories.PIPELINE) or not all(map(_is_adapters, weights))
+    if adapter and has_model and (clashes := [n for n in changed if not _is_adapters(n)]):
+        raise OutputExistsError(
+            f"the adapter would replace these files of the model in {old.directory}:"
+            f"{listing(clashes, 10)}\nWrite to another directory"
+        )
+    if adapter:
+        return
+    if old.has("adapter_config.json") and (not has_model or any(map(_is_adapters, read))):
+        raise OutputExistsError(
+            f"{old.directory} holds an adapter, which loaders would apply on top of the new model. "
+            "Write to another directory, or remove the adapter"
+        )
+    with suppress(FormatError):
+        named = old.settings("config.json").get("transformers_weights")
+        if named and "config.json" not in small_files:
+            raise OutputExistsError(
+                f"the config in {old.directory} sends loaders to {named!r}, and the new model has "
+                "no config to replace it. Write to that file, or to another directory"
+            )
+
+
+def _is_adapters(name: str) -> bool:
+    return name.startswith(("adapter_model", "adapter_config"))
 
 
 def _link_above(directory: Path, name: str) -> str | None:
@@ -116,9 +167,13 @@ def _turn_to_leave(name: str) -> tuple[bool, bool, str]:
 def _conflicts(
     old: Listing, folder: str, incoming: set[str], adapter: bool, small_files: Contents
 ) -> Iterator[str]:
-    patterns: list[str] = [] if adapter else [*_LAYOUTS]
     if any(map(directories.is_standard, incoming)):
         yield from _old_weights(old, folder, adapter)
+    if adapter and any(directories.is_standard(n) and not _is_adapters(n) for n in old.files()):
+        return  # all the rest is the model's
+    patterns: list[str] = [] if adapter else [*_LAYOUTS]
+    if incoming.intersection(_PROCESSORS):
+        patterns += _PROCESSORS
     # With no vocabulary of its own, the new model has only the old tokenizer to go by.
     config = small_files.get(join(folder, "tokenizer_config.json"), b"")
     has_vocabulary = any(matches(name, side_files.VOCABULARIES) for name in incoming)
@@ -129,11 +184,10 @@ def _conflicts(
         patterns += side_files.CHAT_TEMPLATES
         templates = join(folder, side_files.TEMPLATE_FOLDER)
         yield from (join(templates, name) for name in old.files(templates))
-    # Its stop tokens are those of the model that the old config describes.
     if "config.json" in incoming and not _holds(
         old.directory / folder / "config.json", small_files[join(folder, "config.json")]
     ):
-        patterns.append("generation_config.json")
+        patterns += _USAGE
     yield from (join(folder, name) for name in old.files(folder) if matches(name, patterns))
 
 
@@ -151,5 +205,6 @@ def _old_weights(old: Listing, folder: str, adapter: bool) -> Iterator[str]:
 def _misleading(old: Listing, folder: str, adapter: bool) -> Iterator[str]:
     configs = () if adapter or folder else ("config.json", "adapter_config.json")
     for name in old.files(folder):
-        if name in configs or (directories.is_standard(name) and not directories.is_default(name)):
+        variant = directories.is_standard(name) and not directories.is_default(name)
+        if name in configs or variant or (not adapter and matches(name, _OTHER_COPIES)):
             yield join(folder, name)

@@ -68,7 +68,9 @@ def combine_adapters(
         tensors.update(_named(name, component, holders, b, a))
 
     catalog = catalog_of_tensors(tensors, "the adapter")
-    model = Checkpoint.from_catalog(catalog, Origin("the adapter", "", stems={"": "adapter_model"}))
+    files = tuple(file for _, source, _ in opened for file in source.origin.files)
+    origin = Origin("the adapter", "", files, stems={"": "adapter_model"})
+    model = Checkpoint.from_catalog(catalog, origin)
     template = Template(
         model, files={CONFIG: encode_json(_config([adapter for adapter, _ in weighted], ranks))}
     )
