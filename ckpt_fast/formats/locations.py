@@ -10,7 +10,7 @@ from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats.files import PathLike
 
 # One slash is enough, since pathlib makes that of two. fsspec chains schemes with `::`.
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)(::[\w:]+)?:/")
+_URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+)(::[\w:]+)?:/")
 _HUB_REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")
 
 

@@ -89,7 +89,9 @@ def _results(
             yield recipe(_recipe_path(str(source), folder), seed=seed, io=io), {}
         return
     check_input_count(len(listed := entries(given[kind], kind)))
-    sources = [locate(str(name), folder) for name in listed]
+    if odd := [name for name in listed if not isinstance(name, str) or not name]:
+        raise ArgumentError(f"{odd[0]!r:.60} in {kind} is not a path or a Hub id")
+    sources = [locate(name, folder) for name in listed]
     like = locate(str(given["like"]), folder) if "like" in given else None
     key, factors = given.get("key"), bool(number(given.get("factors", 0), "factors"))
     if kind == "sweep":
