@@ -202,10 +202,14 @@ def test_a_cuda_launch_that_runs_out_of_memory_is_tried_again(monkeypatch):
 @NO_GPU
 def test_a_cuda_slider_is_restored_after_its_last_step_and_then_raises():
     target = {"w": torch.ones(9, device="cuda").half()}
-    side = torch.cuda.stream(torch.cuda.Stream())
-    with pytest.raises(cf.NonFiniteError), overflowing_slider(target) as slider, side:
-        torch.cuda._sleep(10**8)
-        slider.set(0.5)
+
+    def step_late():
+        with overflowing_slider(target) as slider, torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            slider.set(0.5)
+
+    with pytest.raises(cf.NonFiniteError):
+        step_late()
     torch.cuda.synchronize()
     assert target["w"].unique().tolist() == [1]
 
