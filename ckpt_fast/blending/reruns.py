@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,7 +35,8 @@ class Run:
         # Of all that decides the shards' bytes; None if some of that is only in memory.
         self._fingerprint = None
         if all(plan.layout.reads_only_files() for plan in plans):
-            self._fingerprint = _digest(check_finite, output.metadata, output.shards, plans)
+            with suppress(pickle.PicklingError, AttributeError):  # a user's own solver
+                self._fingerprint = _digest(check_finite, output.metadata, output.shards, plans)
         self.resumed_by = self._fingerprint if resumable else None
         # A new output cannot be among its own inputs, which spares a large batch the looking.
         inside = (
