@@ -6,9 +6,6 @@ Importing this package imports neither torch nor scipy.
 import importlib
 from types import ModuleType
 
-from ckpt_fast.blending.checkpoint import Checkpoint
-from ckpt_fast.blending.results import Batch, Blend
-from ckpt_fast.blending.slider import Slider
 from ckpt_fast.caches import release_memory
 from ckpt_fast.dropin.binary_layers import get_bnn_meta, get_bnn_weights, load_bnn, save_bnn
 from ckpt_fast.dropin.hashing import (
@@ -64,17 +61,20 @@ from ckpt_fast.errors import (
     StorageError,
     WorkerError,
 )
-from ckpt_fast.formats.publish import restore
 from ckpt_fast.methods.adapter_sums import combine_adapters
 from ckpt_fast.methods.average import average
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.linear import blend, copy
 from ckpt_fast.methods.lora import lora
 from ckpt_fast.methods.merge import merge
-from ckpt_fast.methods.recipe import recipe
+from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.recipes.recipe import recipe
 from ckpt_fast.reports.comparison import diff
 from ckpt_fast.reports.digests import content_hash, hashes
 from ckpt_fast.reports.overview import inspect
+from ckpt_fast.sinks.results import Batch, Blend
+from ckpt_fast.sinks.slider import Slider
+from ckpt_fast.storage.publish import restore
 from ckpt_fast.version import VERSION
 
 __version__ = VERSION

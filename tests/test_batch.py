@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import ckpt_fast as cf
-from ckpt_fast.blending import scale_out
 from ckpt_fast.engine import selection
+from ckpt_fast.sinks import scale_out
 from tests.helpers import assert_identical, cli, load, python, save, save_model, state, tree
 from tests.test_writer import KILLED_AT_A_RENAME
 

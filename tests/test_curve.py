@@ -136,7 +136,7 @@ def test_the_drop_ins_match_names_and_shapes_exactly(other, tmp_path):
 
 
 def test_a_rewritten_anchor_is_read_anew_and_old_results_stand(anchors, monkeypatch):
-    monkeypatch.setattr("ckpt_fast.formats.files.SourceFile.is_settled", lambda self: True)
+    monkeypatch.setattr("ckpt_fast.storage.files.SourceFile.is_settled", lambda self: True)
     before = cf.neighbor_interpolate_states(anchors, 1, "cpu", torch.float32)
     save(anchors[4], {"w": torch.full((3,), 7.0), "step": torch.tensor(1)}, {"now": "longer"})
     assert cf.neighbor_interpolate_states(anchors, 1, "cpu", torch.float32)["w"][0] == 7

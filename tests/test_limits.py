@@ -10,7 +10,7 @@ import torch
 
 import ckpt_fast as cf
 from ckpt_fast import _cpu, limits
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
 from tests.helpers import assert_within_contract, cli, files_in, python, save, save_all, state
 
 LINUX = pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="reads Linux's /proc")

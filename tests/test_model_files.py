@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 import ckpt_fast as cf
 from ckpt_fast.formats import side_files, torch_files
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
 from tests.helpers import assert_identical, files_in, notes_of, save, save_model, state, tree
 from tests.tiny_models import llama, load_causal, logits
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ckpt_fast as cf
-from ckpt_fast.formats import publish
+from ckpt_fast.storage import publish
 from tests.helpers import cli, files_in, load, notes_of, python, save, save_model, tree
 from tests.test_writer import KILLED_AT_A_RENAME
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 
 import ckpt_fast as cf
-from ckpt_fast.formats import publish
+from ckpt_fast.storage import publish
 from tests.helpers import (
     assert_identical,
     assert_within_contract,

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ckpt_fast.blending.outputs import numbered_paths
 from ckpt_fast.cli.options import (
     Destination,
     Factors,
@@ -25,6 +24,7 @@ from ckpt_fast.errors import ArgumentError, counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
+from ckpt_fast.sinks.outputs import numbered_paths
 
 
 @writes

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from ckpt_fast.blending.outputs import lay_out
 from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
 from ckpt_fast.methods import adapter_sums
-from ckpt_fast.methods.jobs import read_jobs
 from ckpt_fast.methods.lora import lora as bake
-from ckpt_fast.methods.recipe import recipe as read_recipe
+from ckpt_fast.recipes.jobs import read_jobs
+from ckpt_fast.recipes.recipe import recipe as read_recipe
+from ckpt_fast.sinks.outputs import lay_out
 
 Adapters = Annotated[
     list[str], typer.Argument(help="PEFT directories, or kohya or diffusers files.")

@@ -16,15 +16,15 @@ from typing import Annotated, Any
 import typer
 
 from ckpt_fast.arguments import number
-from ckpt_fast.blending import preview, saving, scale_out
-from ckpt_fast.blending.outputs import Output, output_path
-from ckpt_fast.blending.results import DEFAULT_SHARD_SIZE, Batch, Blend
 from ckpt_fast.cli.terminal import print_table, progress_bar
 from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import counted, printable, warn
-from ckpt_fast.formats.files import Io
-from ckpt_fast.formats.publish import restore
+from ckpt_fast.sinks import preview, saving, scale_out
+from ckpt_fast.sinks.outputs import Output, output_path
+from ckpt_fast.sinks.results import DEFAULT_SHARD_SIZE, Batch, Blend
 from ckpt_fast.sizes import format_size, parse_size
+from ckpt_fast.storage.files import Io
+from ckpt_fast.storage.publish import restore
 
 _SOURCE_HELP = "Files, model directories or hf://org/name."
 OneSource = Annotated[str, typer.Argument(help=_SOURCE_HELP, show_default=False)]

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ckpt_fast.blending.saving import ByteProgress
 from ckpt_fast.errors import printable
+from ckpt_fast.sinks.saving import ByteProgress
 
 
 def notice(message: str) -> None:

@@ -9,8 +9,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, file_errors, listing
-from ckpt_fast.formats import locations, publish, torch_files
-from ckpt_fast.formats.files import PathLike, SourceFile, encode_json, read_json
+from ckpt_fast.formats import torch_files
+from ckpt_fast.storage import locations, publish
+from ckpt_fast.storage.files import PathLike, SourceFile, encode_json, read_json
 
 if TYPE_CHECKING:
     import torch

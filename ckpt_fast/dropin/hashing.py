@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.dropin.load import Paths, each_path, unwrapped
 from ckpt_fast.errors import FormatError
 from ckpt_fast.formats import torch_files
-from ckpt_fast.formats.files import PathLike
 from ckpt_fast.formats.sources import torch_file_at
+from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.storage.files import PathLike
 
 
 def convert_state_dict_to_keys_dict(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -11,16 +11,17 @@ import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, number, numbers
-from ckpt_fast.blending import loading, roles
-from ckpt_fast.blending.alignment import align_exactly
-from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
-from ckpt_fast.blending.plan import Layout, Plan
 from ckpt_fast.caches import Cache
 from ckpt_fast.engine.backends import resolve_device
+from ckpt_fast.engine.plan import Layout, Plan
 from ckpt_fast.engine.settings import DeviceLike, Route, Settings
 from ckpt_fast.errors import ArgumentError, NonFiniteError, listing, warn
-from ckpt_fast.formats.files import SourceFile
 from ckpt_fast.methods.curve import fit
+from ckpt_fast.models import roles
+from ckpt_fast.models.alignment import align_exactly
+from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.sinks import loading
+from ckpt_fast.storage.files import SourceFile
 
 if TYPE_CHECKING:
     import torch

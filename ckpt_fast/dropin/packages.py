@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ckpt_fast.dropin.states import get_state, set_state
 from ckpt_fast.errors import ArgumentError, FormatError, file_errors, needs_extra, warn
-from ckpt_fast.formats import locations, plain_values, publish, torch_files
-from ckpt_fast.formats.files import PathLike, SourceFile, kind_of
+from ckpt_fast.formats import plain_values, torch_files
 from ckpt_fast.formats.sources import local_path
+from ckpt_fast.storage import locations, publish
+from ckpt_fast.storage.files import PathLike, SourceFile, kind_of
 
 if TYPE_CHECKING:
     import torch

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ckpt_fast.blending.checkpoint import Checkpoint
 from ckpt_fast.errors import CheckpointError, FormatError, OutputExistsError, file_errors, printable
-from ckpt_fast.formats import locations
 from ckpt_fast.formats.csv_text import write_csv
-from ckpt_fast.formats.files import PathLike, SourceFile, kind_of, read_json
+from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.storage import locations
+from ckpt_fast.storage.files import PathLike, SourceFile, kind_of, read_json
 
 if TYPE_CHECKING:
     import torch

@@ -1,1 +1,1 @@
-"""Runs job tables on the CPU or a GPU. It knows no merge method and no file format."""
+"""Lowers plans to job tables, and runs those on the CPU or a GPU. It knows no method or format."""

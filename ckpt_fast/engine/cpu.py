@@ -27,9 +27,9 @@ from ckpt_fast.engine.tables import (
 )
 from ckpt_fast.engine.windows import windows, work_of
 from ckpt_fast.errors import ChangedError, file_errors
-from ckpt_fast.formats.catalog import Computed
-from ckpt_fast.formats.files import SourceFile
-from ckpt_fast.formats.tensors import is_plain
+from ckpt_fast.formats.state_dicts import is_plain
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Computed
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ import numpy as np
 from ckpt_fast import _cpu, caches, dtypes, limits
 from ckpt_fast.dtypes import Dtype, Ints, Shape
 from ckpt_fast.errors import file_errors
-from ckpt_fast.formats.catalog import Catalog
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
     import torch

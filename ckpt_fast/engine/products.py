@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ckpt_fast.dtypes import F64, Dtype
 from ckpt_fast.engine.reading import Stored
 from ckpt_fast.engine.tables import Bytes
-from ckpt_fast.formats.catalog import Computed, Store
+from ckpt_fast.tensors.catalog import Computed, Store
 
 if TYPE_CHECKING:
     import torch

@@ -17,8 +17,8 @@ from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, Bytes, Work
 from ckpt_fast.errors import NonFiniteError
-from ckpt_fast.formats.catalog import Catalog, Computed, Store
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Catalog, Computed, Store
 
 # Whatever is read here goes on to a pass that checks it, or is not arithmetic.
 _UNCHECKED = Settings(check_finite=False, streaming=True)

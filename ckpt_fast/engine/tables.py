@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.dtypes import Floats, Ints
-from ckpt_fast.formats.catalog import Catalog, Computed
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Catalog, Computed
 
 if TYPE_CHECKING:
     import torch

@@ -1,1 +1,1 @@
-"""File formats: where each tensor lies, and how a checkpoint is laid out and published."""
+"""File formats: where each tensor lies, and how a checkpoint is laid out."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, listing, warn
-from ckpt_fast.formats.catalog import Catalog
-from ckpt_fast.formats.files import read_json_object
 from ckpt_fast.formats.sources import Origin
+from ckpt_fast.storage.files import read_json_object
+from ckpt_fast.tensors.catalog import Catalog
 
 CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
 
 from ckpt_fast.errors import FormatError, MissingFileError, listing
-from ckpt_fast.formats.listing import Listing, join
+from ckpt_fast.storage.listing import Listing, join
+from ckpt_fast.storage.locations import safe_relative
 
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".th")
@@ -98,14 +98,6 @@ def is_whole_checkpoint(name: str) -> bool:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def safe_relative(name: object, origin: object) -> str:
-    """A path given inside a file, provided that it stays within that file's directory."""
-    path = PurePosixPath(name) if isinstance(name, str) and "\0" not in name else None
-    if path is None or path.is_absolute() or ".." in path.parts:
-        raise FormatError(f"{origin} points to {name!r}, which is not inside its directory")
-    return "/".join(path.parts)
 
 
 def weight_files(files: Listing, folder: str = "") -> list[str]:

@@ -20,7 +20,7 @@ from ckpt_fast.errors import (
     warn,
 )
 from ckpt_fast.formats import directories, side_files
-from ckpt_fast.formats.listing import Listing, join
+from ckpt_fast.storage.listing import Listing, join
 
 PREFIX = "hf://"
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ckpt_fast.errors import FormatError, OutputExistsError, listing
 from ckpt_fast.formats import directories, side_files
 from ckpt_fast.formats.directories import matches
-from ckpt_fast.formats.listing import Listing, join
+from ckpt_fast.storage.listing import Listing, join
 
 # Loaders would apply these to the new weights, whatever their config says.
 _LAYOUTS = ("model_index.json", "modules.json", "hf_quant_config.json", "quant*_config.json")

@@ -14,8 +14,8 @@ from ckpt_fast import dtypes
 from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Dtype, Shape
 from ckpt_fast.errors import ArgumentError, FormatError
-from ckpt_fast.formats.catalog import MAX_TENSORS, Catalog
-from ckpt_fast.formats.files import SourceFile
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import MAX_TENSORS, Catalog
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 32

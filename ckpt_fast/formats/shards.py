@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckpt_fast.dtypes import Dtype, Ints, Shape
-from ckpt_fast.formats.files import encode_json
 from ckpt_fast.formats.safetensors_header import encode_entries, header_parts
+from ckpt_fast.storage.files import encode_json
 
 Entry = tuple[str, Shape, Dtype]
 

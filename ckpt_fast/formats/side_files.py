@@ -12,7 +12,7 @@ from pathlib import Path
 from ckpt_fast.errors import file_errors, listing, warn
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.directories import matches
-from ckpt_fast.formats.listing import Listing, join
+from ckpt_fast.storage.listing import Listing, join
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "merges.txt"),

@@ -19,12 +19,13 @@ from ckpt_fast.errors import (
     listing,
     warn,
 )
-from ckpt_fast.formats import directories, hub, locations
-from ckpt_fast.formats.catalog import Catalog, unite
-from ckpt_fast.formats.files import Io, PathLike, SourceFile, kind_of, read_json
-from ckpt_fast.formats.listing import Listing
-from ckpt_fast.formats.publish import check_whole
+from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.safetensors_header import read_header
+from ckpt_fast.storage import locations
+from ckpt_fast.storage.files import Io, PathLike, SourceFile, kind_of, read_json
+from ckpt_fast.storage.listing import Listing
+from ckpt_fast.storage.publish import check_whole
+from ckpt_fast.tensors.catalog import Catalog, unite
 
 _headers: Cache[SourceFile, Catalog] = Cache(limit=200_000, size=len)
 
@@ -66,7 +67,7 @@ def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origi
 def _open_mapping(
     content: Mapping[str, Any], label: str, key: str | None
 ) -> tuple[Catalog, Origin]:
-    from ckpt_fast.formats.tensors import catalog_of_tensors, find_weights
+    from ckpt_fast.formats.state_dicts import catalog_of_tensors, find_weights
 
     weights, used_key = find_weights(content, label, key)
     return replace(catalog_of_tensors(weights, label), key=used_key), Origin(label, label)
@@ -183,9 +184,7 @@ def _open_index(
         if not isinstance(shard, str):
             raise FormatError(f"{index} gives no file name for the tensor {name!r}")
         shards.setdefault(shard, set()).add(name)
-    paths = {
-        shard: path.parent / directories.safe_relative(shard, path) for shard in sorted(shards)
-    }
+    paths = {shard: path.parent / locations.safe_relative(shard, path) for shard in sorted(shards)}
     if missing := [shard for shard, place in paths.items() if not place.exists()]:
         raise MissingFileError(f"{index} names shards that are missing:{listing(missing, 10)}")
     files = {shard: SourceFile.open(place, io) for shard, place in paths.items()}

@@ -18,9 +18,9 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
-from ckpt_fast.formats.catalog import Catalog, catalog_of, find_ties
-from ckpt_fast.formats.files import SourceFile, kind_of
-from ckpt_fast.formats.tensors import catalog_of_tensors, describe, find_weights, is_plain
+from ckpt_fast.formats.state_dicts import catalog_of_tensors, describe, find_weights, is_plain
+from ckpt_fast.storage.files import SourceFile, kind_of
+from ckpt_fast.tensors.catalog import Catalog, catalog_of, find_ties
 
 if TYPE_CHECKING:
     import torch

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
-from ckpt_fast.formats.files import PathLike
-from ckpt_fast.formats.locations import local
+from ckpt_fast.storage.files import PathLike
+from ckpt_fast.storage.locations import local
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 500_000  # with aliases expanded

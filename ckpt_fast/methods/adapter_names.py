@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckpt_fast.blending import names
 from ckpt_fast.errors import MismatchError, counted, listing
+from ckpt_fast.models import names
 
 # kohya joins a module's path with underscores, after a word for the component. These are where the
 # component may lie: in a diffusers directory, in a single-file checkpoint, or as the whole base.

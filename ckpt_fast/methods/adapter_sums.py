@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import whole_number
-from ckpt_fast.blending.checkpoint import Checkpoint, Source
-from ckpt_fast.blending.outputs import Model
-from ckpt_fast.blending.plan import copy_plan
-from ckpt_fast.blending.results import Blend
-from ckpt_fast.blending.template import Template
+from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.engine.products import matrix
 from ckpt_fast.engine.reading import Stored, first_difference
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, warn
 from ckpt_fast.formats.adapters import CONFIG, PEFT_PREFIX, Adapter
-from ckpt_fast.formats.files import Io, encode_json
 from ckpt_fast.formats.sources import Origin
-from ckpt_fast.formats.tensors import catalog_of_tensors
+from ckpt_fast.formats.state_dicts import catalog_of_tensors
 from ckpt_fast.methods.adapter_names import is_kohya
 from ckpt_fast.methods.linear import blend
 from ckpt_fast.methods.lora import open_adapters, scale_of
+from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.models.template import Template
+from ckpt_fast.sinks.outputs import Model
+from ckpt_fast.sinks.results import Blend
+from ckpt_fast.storage.files import Io, encode_json
 
 if TYPE_CHECKING:
     import torch

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast.arguments import is_list, number, numbers, whole_number
-from ckpt_fast.blending.checkpoint import Checkpoint, Source
-from ckpt_fast.blending.results import Blend
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import ArgumentError, MissingFileError, file_errors, listing, warn
-from ckpt_fast.formats import directories, hub, locations
-from ckpt_fast.formats.files import Io, PathLike
-from ckpt_fast.formats.listing import Listing
+from ckpt_fast.formats import directories, hub
 from ckpt_fast.methods.inputs import aligned
+from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.sinks.results import Blend
+from ckpt_fast.storage import locations
+from ckpt_fast.storage.files import Io, PathLike
+from ckpt_fast.storage.listing import Listing
 
 _LAST = re.compile(r"last(-v\d+)?\.\w+|checkpoint_last\.\w+|latest\.\w+")
 

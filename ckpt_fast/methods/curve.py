@@ -10,14 +10,14 @@ import numpy as np
 
 from ckpt_fast import _cpu
 from ckpt_fast.arguments import numbers, whole_number
-from ckpt_fast.blending.checkpoint import Source
-from ckpt_fast.blending.results import Batch, Blend
-from ckpt_fast.blending.slider import Slider, point_on
-from ckpt_fast.blending.targets import Target
 from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import ArgumentError
-from ckpt_fast.formats.files import Io
 from ckpt_fast.methods.inputs import aligned
+from ckpt_fast.models.checkpoint import Source
+from ckpt_fast.sinks.results import Batch, Blend
+from ckpt_fast.sinks.slider import Slider, point_on
+from ckpt_fast.sinks.targets import Target
+from ckpt_fast.storage.files import Io
 
 # Anchors closer than this share of the whole span make weights too large for an fp32 sum.
 _MIN_GAP = 1e-9

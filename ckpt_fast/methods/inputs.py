@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ckpt_fast.blending.alignment import Alignment, align
-from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.errors import warn
-from ckpt_fast.formats.files import Io
+from ckpt_fast.models.alignment import Alignment, align
+from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.storage.files import Io
 
 
 def aligned(

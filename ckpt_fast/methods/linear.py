@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpt_fast.arguments import is_list
-from ckpt_fast.blending.alignment import Alignment
-from ckpt_fast.blending.checkpoint import Checkpoint, Source
-from ckpt_fast.blending.outputs import Model
-from ckpt_fast.blending.plan import copy_plan
-from ckpt_fast.blending.results import Blend
-from ckpt_fast.blending.template import Template
+from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.errors import ArgumentError
-from ckpt_fast.formats.files import Io
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.schedules import Schedule, Tensors, as_json, schedule
+from ckpt_fast.models.alignment import Alignment
+from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.models.template import Template
+from ckpt_fast.sinks.outputs import Model
+from ckpt_fast.sinks.results import Blend
+from ckpt_fast.storage.files import Io
 
 
 def blend(

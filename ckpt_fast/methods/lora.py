@@ -13,22 +13,22 @@ import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, numbers
-from ckpt_fast.blending import embeddings
-from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
-from ckpt_fast.blending.loading import load_tensors
-from ckpt_fast.blending.outputs import Model
-from ckpt_fast.blending.plan import Plan, line_up
-from ckpt_fast.blending.quantized import Input, dequantized
-from ckpt_fast.blending.results import Blend
-from ckpt_fast.blending.template import Template
 from ckpt_fast.dtypes import Dtype
+from ckpt_fast.engine.plan import Plan, line_up
 from ckpt_fast.engine.products import Product
 from ckpt_fast.engine.reading import Stored
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, warn
 from ckpt_fast.formats.adapters import Adapter, read_adapter
-from ckpt_fast.formats.catalog import catalog_of
-from ckpt_fast.formats.files import Io
 from ckpt_fast.methods.adapter_names import locate
+from ckpt_fast.models import embeddings
+from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.models.quantized import Input, dequantized
+from ckpt_fast.models.template import Template
+from ckpt_fast.sinks.loading import load_tensors
+from ckpt_fast.sinks.outputs import Model
+from ckpt_fast.sinks.results import Blend
+from ckpt_fast.storage.files import Io
+from ckpt_fast.tensors.catalog import catalog_of
 
 _CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)$")
 _RESIDUAL_STARTS = ("pissa", "olora", "corda", "loftq")

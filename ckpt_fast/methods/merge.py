@@ -10,16 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from ckpt_fast.arguments import is_list, whole_number
-from ckpt_fast.blending.checkpoint import Checkpoint, Source, check_input_count
-from ckpt_fast.blending.outputs import Model
-from ckpt_fast.blending.plan import Layout, Parameters, Plan, Solver
-from ckpt_fast.blending.results import Blend
 from ckpt_fast.dtypes import Floats
+from ckpt_fast.engine.plan import Layout, Parameters, Plan, Solver
 from ckpt_fast.errors import ArgumentError, unknown
-from ckpt_fast.formats.files import Io
 from ckpt_fast.methods import sparse, spherical
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.schedules import Rule, Schedule, Tensors, as_json, normalized, schedule
+from ckpt_fast.models.checkpoint import Checkpoint, Source, check_input_count
+from ckpt_fast.sinks.outputs import Model
+from ckpt_fast.sinks.results import Blend
+from ckpt_fast.storage.files import Io
 
 REQUIRED = None
 

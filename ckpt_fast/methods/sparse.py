@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ckpt_fast import _cpu
-from ckpt_fast.blending.plan import Coefficients, Parameters
 from ckpt_fast.dtypes import Flags, Floats
+from ckpt_fast.engine.plan import Coefficients, Parameters
 from ckpt_fast.engine.statistics import Statistics
 from ckpt_fast.engine.tables import Records
 from ckpt_fast.methods.schedules import normalized

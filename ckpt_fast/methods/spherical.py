@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckpt_fast.blending.plan import Coefficients, Parameters
 from ckpt_fast.dtypes import Flags, Floats
+from ckpt_fast.engine.plan import Coefficients, Parameters
 from ckpt_fast.engine.statistics import Statistics
 from ckpt_fast.methods.schedules import normalized
 

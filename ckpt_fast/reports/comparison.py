@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.blending import alignment, embeddings
-from ckpt_fast.blending.alignment import Pairing
-from ckpt_fast.blending.checkpoint import Checkpoint, Source, open_all
-from ckpt_fast.blending.conflicts import conflicts
-from ckpt_fast.blending.plan import line_up
 from ckpt_fast.dtypes import Floats
 from ckpt_fast.engine.cpu import Host
+from ckpt_fast.engine.plan import line_up
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
 from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing, printable
-from ckpt_fast.formats.files import Io, PathLike
 from ckpt_fast.methods.schedules import layer_of
+from ckpt_fast.models import alignment, embeddings
+from ckpt_fast.models.alignment import Pairing
+from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.models.conflicts import conflicts
+from ckpt_fast.storage.files import Io, PathLike
 
 # Fine-tunes of one base lie near 1, and separately trained models near 0.
 _RELATED_FROM = 0.5

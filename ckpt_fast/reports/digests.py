@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.dropin.hashing import hash_model_file, hash_state_dict_keys
 from ckpt_fast.engine.reading import ByteReader
 from ckpt_fast.engine.settings import thread_count
 from ckpt_fast.errors import needs_extra
-from ckpt_fast.formats.catalog import Catalog
-from ckpt_fast.formats.files import Io, SourceFile, kind_of
 from ckpt_fast.formats.safetensors_header import data_start
+from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.storage.files import Io, SourceFile, kind_of
+from ckpt_fast.tensors.catalog import Catalog
 
 # Users store content hashes, so neither of these may ever change.
 _CONTENT_TAG = b"ckpt_fast content 1\n"

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.blending.checkpoint import Checkpoint, Source
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.reading import Stored
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
-from ckpt_fast.formats.catalog import Catalog
-from ckpt_fast.formats.files import Io
+from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.storage.files import Io
+from ckpt_fast.tensors.catalog import Catalog
 
 STATISTICS = ("min", "max", "mean", "norm", "nans", "infs")
 

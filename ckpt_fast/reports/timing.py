@@ -10,15 +10,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckpt_fast.blending.alignment import align_exactly
-from ckpt_fast.blending.checkpoint import Checkpoint, open_all
-from ckpt_fast.blending.loading import load_tensors
 from ckpt_fast.dropin.interpolate import bspline_interpolate_states
 from ckpt_fast.dtypes import ALL, IS_FLOAT, Dtype
 from ckpt_fast.errors import ArgumentError, WorkerError
-from ckpt_fast.formats.files import kind_of
 from ckpt_fast.formats.sources import local_path
 from ckpt_fast.methods.curve import fit
+from ckpt_fast.models.alignment import align_exactly
+from ckpt_fast.models.checkpoint import Checkpoint, open_all
+from ckpt_fast.sinks.loading import load_tensors
+from ckpt_fast.storage.files import kind_of
 
 if TYPE_CHECKING:
     import torch

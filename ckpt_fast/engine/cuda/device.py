@@ -10,7 +10,7 @@ import numpy as np
 from ckpt_fast import _cpu
 from ckpt_fast.engine.tables import AnyStore, Records
 from ckpt_fast.errors import DeviceError
-from ckpt_fast.formats.tensors import is_plain
+from ckpt_fast.formats.state_dicts import is_plain
 
 if TYPE_CHECKING:
     import torch

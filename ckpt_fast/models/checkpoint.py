@@ -1,0 +1,169 @@
+"""A checkpoint as a lazy mapping of tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+
+from ckpt_fast._cpu import MAX_INPUTS
+from ckpt_fast.dtypes import Shape
+from ckpt_fast.engine.reading import first_difference
+from ckpt_fast.errors import ArgumentError, FormatError, unknown, warn
+from ckpt_fast.formats import directories
+from ckpt_fast.formats.sources import Origin, open_source
+from ckpt_fast.formats.state_dicts import identity
+from ckpt_fast.sinks.loading import load_tensors
+from ckpt_fast.storage.files import Io, PathLike, read_json_object
+from ckpt_fast.tensors.catalog import Catalog
+
+if TYPE_CHECKING:
+    import torch
+
+Source: TypeAlias = "PathLike | Sequence[PathLike] | Mapping[str, torch.Tensor] | torch.nn.Module"
+
+
+class Checkpoint(Mapping[str, "torch.Tensor"]):
+    """A read-only mapping from names to tensors. Opening reads headers only.
+
+    `source` is a file, shard index, model directory, `hf://org/name[@revision]`, list of shards,
+    dict of tensors or module. `key` picks one dict of a training checkpoint. `io` forces "mmap" or
+    "pread". Each lookup returns a new CPU tensor that owns its memory.
+    """
+
+    catalog: Catalog
+    origin: Origin
+
+    def __init__(self, source: Source, key: str | None = None, *, io: Io = "auto") -> None:
+        self._open(source, key, io)
+        check_key_found([self], key)
+
+    @classmethod
+    def among_others(cls, source: Source, key: str | None, io: Io) -> Checkpoint:
+        """One call may mix training checkpoints with plain ones, to which `key` does not apply."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(source, key, io)
+        return checkpoint
+
+    @classmethod
+    def of_part(cls, path: PathLike) -> Checkpoint:
+        """For the drop-in loaders, whose callers often go through a model shard by shard."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(path, None, "auto", whole=False)
+        return checkpoint
+
+    def _open(self, source: Source, key: str | None, io: Io, whole: bool = True) -> None:
+        if io not in get_args(Io):
+            raise unknown("io", io, get_args(Io))
+        if isinstance(source, Checkpoint):
+            self.catalog, self.origin = source.catalog, source.origin
+            return
+        self.catalog, self.origin = open_source(source, key, io)
+        for partial in directories.partial_sets(self.origin.named) if whole else ():
+            warn(f"{partial}. Name their directory or index for the whole model")
+        for earlier, later in self.origin.repeats:
+            if (row := first_difference(earlier, later)) is not None:
+                raise FormatError(
+                    f"{earlier.stores[earlier.store_ids[row]]} and "
+                    f"{later.stores[later.store_ids[row]]} hold different tensors named "
+                    f"{earlier.names[row]!r}, and no index chooses. Name the file you mean"
+                )
+
+    @classmethod
+    def from_catalog(cls, catalog: Catalog, origin: Origin) -> Checkpoint:
+        checkpoint = cls.__new__(cls)
+        checkpoint.catalog, checkpoint.origin = catalog, origin
+        return checkpoint
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return load_tensors(self.catalog.select([name]))[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.catalog.rows
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.catalog.names)
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    # Mapping would compare by reading every tensor.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.label!r}, {len(self)} tensors)"
+
+    @property
+    def label(self) -> str:
+        return self.origin.label
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return dict(zip(self.catalog.names, self.catalog.shapes))
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Each tensor's dtype, as torch spells it: "bfloat16"."""
+        return {name: str(self.catalog.dtype(row)) for row, name in enumerate(self)}
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.catalog.sizes.sum())
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self.catalog.metadata)
+
+    def is_same(self, other: Checkpoint) -> bool:
+        """Whether both are the same tensors in the same files or memory, however they were named."""
+        ours, theirs = self.catalog, other.catalog
+        if ours.names != theirs.names or ours.key != theirs.key:
+            return False
+        return self._places == other._places
+
+    @cached_property
+    def _places(self) -> list[object]:
+        # Those of a legacy torch file are read into new memory each time that it is opened.
+        if self.origin.files:
+            return [file.stamp for file in self.origin.files if not file.path.endswith(".json")]
+        return [identity(store) for store in self.catalog.stores]  # type: ignore[arg-type]
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The model's config.json, or an empty dict."""
+        if self.origin.config is not None or self.origin.directory is None:
+            return self.origin.config or {}
+        return read_json_object(self.origin.directory / "config.json")
+
+
+def check_key_found(checkpoints: Sequence[Checkpoint], key: str | None) -> None:
+    if key is not None and all(checkpoint.catalog.key != key for checkpoint in checkpoints):
+        raise ArgumentError(
+            f"{checkpoints[0].label} holds no nested dict of tensors, so no key {key!r}"
+        )
+
+
+def check_input_count(count: int) -> None:
+    if not 1 <= count <= MAX_INPUTS:
+        raise ArgumentError(f"a blend takes from 1 to {MAX_INPUTS:,} checkpoints, not {count:,}")
+
+
+def open_all(
+    sources: Sequence[Source], io: Io = "auto", key: str | None = None
+) -> list[Checkpoint]:
+    """Open the inputs of a blend, giving those in memory labels that tell them apart."""
+    if isinstance(sources, str | bytes | os.PathLike | Mapping) or not hasattr(sources, "__iter__"):
+        raise ArgumentError("give the checkpoints as a list, such as [a, b]")
+    sources = list(sources)
+    check_input_count(len(sources))
+    opened = [Checkpoint.among_others(source, key, io) for source in sources]
+    check_key_found(opened, key)
+    for index, checkpoint in enumerate(opened):
+        if not checkpoint.origin.files:
+            checkpoint.origin = replace(
+                checkpoint.origin, label=f"input {index} ({checkpoint.label})"
+            )
+    return opened

@@ -1,0 +1,1 @@
+"""Merges by mergekit's names, from a call, a YAML recipe or a job file."""

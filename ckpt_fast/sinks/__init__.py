@@ -1,0 +1,1 @@
+"""Where a result goes: new tensors, existing tensors, sliders and files."""

@@ -1,0 +1,90 @@
+"""How a save knows a run that was stopped for its own, to resume it or to see that it is done."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from ckpt_fast.engine.plan import Plan
+from ckpt_fast.errors import OutputExistsError
+from ckpt_fast.sinks.outputs import Output
+from ckpt_fast.storage import publish
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.version import VERSION
+
+
+def _digest(*facts: object) -> str:
+    digest = hashlib.sha256()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # by value alone, whichever objects happen to be shared
+    pickler.dump((VERSION, *facts))
+    return digest.hexdigest()
+
+
+class Run:
+    """The saving of one output."""
+
+    def __init__(self, output: Output, check_finite: bool, resumable: bool) -> None:
+        self.output, plans = output, output.model.plans
+        # Of all that decides the shards' bytes; None if some of that is only in memory.
+        self._fingerprint = None
+        if all(plan.layout.reads_only_files() for plan in plans):
+            with suppress(pickle.PicklingError, AttributeError):  # a user's own solver
+                self._fingerprint = _digest(check_finite, output.metadata, output.shards, plans)
+        self.resumed_by = self._fingerprint if resumable else None
+        # A new output cannot be among its own inputs, which spares a large batch the looking.
+        inside = (
+            {file for file in output.inputs if self._is_inside(file)}
+            if output.path.exists()
+            else set()
+        )
+        self._in_place = bool(inside)
+        copied = [
+            content if isinstance(content, bytes) else SourceFile.open(content).stamp
+            for content in output.side_files.values()
+        ]
+        # What the run was asked to do. In place, that must read the same once the inputs are replaced.
+        self.intent = (
+            _digest(
+                sorted(output.model.recipe.items()),
+                [check_finite, str(output.dtype), *(shard.name for shard in output.shards)],
+                [file.stamp for file in output.inputs if file not in inside],
+                [_outline(plan, inside) for plan in plans],
+            )
+            if inside
+            else _digest(self._fingerprint, str(output.dtype), copied)
+        )
+
+    def _is_inside(self, file: SourceFile) -> bool:
+        """By its name, which stays what it is when a link on the way is replaced; or by its place."""
+        folder, name = os.path.split(file.path)
+        places = Path(os.path.realpath(folder), name), Path(os.path.realpath(file.path))
+        named = Path(os.path.abspath(file.path)).is_relative_to(self.output.path)
+        return named or any(place.is_relative_to(self.output.path.resolve()) for place in places)
+
+    def is_done(self) -> bool:
+        """Whether this same run was killed after it had put the output in place."""
+        if not publish.was_published(self.output.path, self.intent):
+            return False
+        if self._fingerprint is None and self._in_place:
+            raise OutputExistsError(
+                f"a run like this one was killed just after it had replaced {self.output.path}, which "
+                f"is also an input. To blend the result again, first remove its {publish.STAGING} folder"
+            )
+        return self._fingerprint is not None  # what is in memory may have changed
+
+
+def _outline(plan: Plan, inside: set[SourceFile]) -> list[bytes]:
+    """The numbers of a plan and where it reads other files, in no order, since a save may reorder tensors."""
+    layout = plan.layout
+    outside = [isinstance(store, SourceFile) and store not in inside for store in layout.stores]
+    offsets = layout.inputs["offset"][
+        np.append(outside, False).astype(bool)[layout.inputs["store"]]
+    ]
+    return [np.unique(x).tobytes() for x in (offsets, plan.weights, *plan.parameters.values())]

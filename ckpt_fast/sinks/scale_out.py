@@ -1,0 +1,157 @@
+"""Hands shard jobs to the workers of an executor, over a shared file system.
+
+Scheduling and retries are the executor's. A task is one output shard, across the fused outputs.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ckpt_fast.engine.backends import FORKED, cuda_lost_to_fork, resolve_device
+from ckpt_fast.engine.lowering import Task
+from ckpt_fast.engine.plan import Layout
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import Progress
+from ckpt_fast.errors import (
+    ArgumentError,
+    ChangedError,
+    CheckpointError,
+    WorkerError,
+    needs_extra,
+    warn,
+)
+from ckpt_fast.sinks.shard_jobs import ShardJob, write_shards
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.version import VERSION
+
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def dask_client(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    with needs_extra("dask", "distributed"):
+        from distributed import Client
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise WorkerError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        yield client
+
+
+def scatter(
+    jobs: Sequence[ShardJob], settings: Settings, executor: Any, progress: Progress | None
+) -> None:
+    from concurrent.futures import as_completed, wait
+
+    if hasattr(executor, "get_executor"):
+        if not executor.nthreads():
+            warn("the Dask cluster has no workers yet; waiting for some")
+        executor = executor.get_executor(pure=False)
+    if not hasattr(executor, "submit"):
+        raise ArgumentError("executor must be a concurrent.futures.Executor or a Dask client")
+    units: dict[tuple[str, ...], list[ShardJob]] = {}
+    for job in jobs:
+        first = [task.plan.layout.names[task.rows.min()] for task in job.tasks[:1]]
+        units.setdefault(tuple(first), []).append(job)
+    payloads = [(_pack(unit, settings), sum(job.size for job in unit)) for unit in units.values()]
+    futures: dict[Any, int] = {}
+    notes: set[str | None] = set()
+    done, total = 0, sum(size for _, size in payloads)
+    try:
+        futures.update(
+            (executor.submit(work, VERSION, payload), size) for payload, size in payloads
+        )
+        for future in as_completed(futures):
+            notes.add(future.result())
+            done += futures[future]
+            if progress:
+                progress(done / total)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise WorkerError(
+            f"a worker failed ({type(error).__name__}: {error}). Every worker needs ckpt_fast "
+            f"{VERSION}. Run the same command again to resume"
+        ) from error
+    finally:
+        # The staging folders are about to be cleared, so nothing may still be writing there.
+        wait([future for future in futures if not future.cancel()])
+    for note in filter(None, notes):
+        warn(note)
+
+
+def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
+    """Bytes, so that a worker can compare versions before it unpickles our classes."""
+    layouts: dict[tuple[Layout, bytes], Layout] = {}
+
+    def trimmed(task: Task) -> Task:
+        plan = task.plan.take(task.rows)
+        if not plan.layout.reads_only_files():
+            raise ArgumentError(
+                "workers read their inputs from files, but some of these are in memory or in a "
+                "legacy torch file. Save or convert them to safetensors first"
+            )
+        shared = layouts.setdefault((task.plan.layout, task.rows.tobytes()), plan.layout)
+        return Task(replace(plan, layout=shared), np.arange(len(task.rows)), task.outputs)
+
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler.dispatch_table = {SourceFile: lambda file: (_reopen, (tuple(file),))}
+    pickler.dump(([replace(job, tasks=[*map(trimmed, job.tasks)]) for job in unit], settings))
+    return stream.getvalue()
+
+
+def _reopen(fields: tuple[Any, ...]) -> SourceFile:
+    """The file as this machine sees it; inode numbers need not agree between machines."""
+    theirs = SourceFile(*fields)
+    try:
+        ours = SourceFile.open(theirs.path, theirs.io)
+    except OSError:
+        raise _unseen(theirs) from None
+    if (ours.size, ours.modified_ns) != (theirs.size, theirs.modified_ns):
+        raise ChangedError(
+            f"{theirs} has changed, or is another file on the worker {os.uname().nodename}"
+        )
+    return ours
+
+
+def _unseen(path: object) -> WorkerError:
+    return WorkerError(
+        f"the worker on {os.uname().nodename} cannot see {path}. Inputs and outputs must have the "
+        "same paths on every worker"
+    )
+
+
+def work(version: str, payload: bytes) -> str | None:
+    """What a worker runs; it may return a note. Its name and first argument never change."""
+    if version != VERSION:
+        raise WorkerError(
+            f"the worker on {os.uname().nodename} runs ckpt_fast {VERSION}, but the job is from "
+            f"{version}. Install the same version everywhere"
+        )
+    jobs, settings = pickle.loads(payload)
+    for job in jobs:
+        if not job.work_folder.is_dir():
+            raise _unseen(job.work_folder)
+    note = None
+    if str(settings.device) != "cpu" and settings.route != "kernel" and cuda_lost_to_fork():
+        # The bytes are the same on either route.
+        settings, note = (
+            replace(settings, device="cpu"),
+            f"workers mixed on the CPU, since {FORKED}",
+        )
+    if settings.device != "cpu":
+        settings = replace(settings, device=resolve_device(settings.device))
+    write_shards(jobs, settings)
+    return note

@@ -1,0 +1,1 @@
+"""Where bytes are kept: local files, paths, and atomic publishing."""

@@ -1,0 +1,1 @@
+"""What tensors there are, and how the lazy ones are worked out."""
