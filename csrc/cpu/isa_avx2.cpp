@@ -39,6 +39,10 @@ struct Floats : Vectors<Self, float, 8> {
 struct Doubles : Vectors<Doubles, double, 4> {
   static CKPT_INLINE Real fma(Real a, Real b, Real c) { return _mm256_fmadd_pd(a, b, c); }
   static CKPT_INLINE uint32_t signs(Bits bits) { return _mm256_movemask_pd(__m256d(bits)); }
+  static CKPT_INLINE void split(__m256 floats, Real& low, Real& high) {
+    low = _mm256_cvtps_pd(_mm256_castps256_ps128(floats));
+    high = _mm256_cvtps_pd(_mm256_extractf128_ps(floats, 1));
+  }
 };
 
 }  // namespace

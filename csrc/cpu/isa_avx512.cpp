@@ -38,6 +38,10 @@ struct Doubles : Vectors<Doubles, double, 8> {
   using Vectors::extend;
   static CKPT_INLINE Real fma(Real a, Real b, Real c) { return _mm512_fmadd_pd(a, b, c); }
   static CKPT_INLINE uint32_t signs(Bits bits) { return _mm512_movepi64_mask(__m512i(bits)); }
+  static CKPT_INLINE void split(__m512 floats, Real& low, Real& high) {
+    low = _mm512_cvtps_pd(_mm512_castps512_ps256(floats));
+    high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(floats, 1));
+  }
   static CKPT_INLINE U32 extend(U16 v) { return U32(_mm256_cvtepu16_epi32(__m128i(v))); }
 };
 

@@ -5,6 +5,7 @@
 #include "core/masks.h"
 #include "core/ops.h"
 #include "cpu/isa.h"
+#include "cpu/vectors.h"
 
 namespace ckpt {
 inline namespace CKPT_TARGET {
@@ -47,9 +48,82 @@ struct Measures {
 
   static void gram(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,
                    double* result) {
+    if (mix.size == 2) return gram_of_two(mix, begin, end, relative, scratch, result);
     for (int first = 0; first < mix.size; first += kGramBand) {
       const int last = first + kGramBand < mix.size ? first + kGramBand : mix.size;
       gram_band(mix, begin, end, relative, first, last, scratch, result);
+    }
+  }
+
+  // The commonest case, with the sums of gram_band kept in registers. Those of a few lanes are
+  // taken over a tile at a time, since the registers cannot hold all the lanes.
+  static void gram_of_two(const Mix& mix, int64_t begin, int64_t end, bool relative,
+                          double* scratch, double* result) {
+    double* const sums = scratch + 2 * kGramTile;
+    memset(sums, 0, sizeof(double) * 3 * kSumLanes);
+    const int32_t dtype = mix.inputs[0].dtype == mix.inputs[1].dtype ? mix.inputs[0].dtype : kBytes;
+    const int64_t rest = end - (end - begin) % kSumLanes;
+    const auto add = dtype == kBF16  ? add_pairs<Only<Floats, kBF16>>
+                     : dtype == kF16 ? add_pairs<Only<Floats, kF16>>
+                     : mix.wide      ? add_pairs<Doubles>
+                                     : add_pairs<Floats>;
+    add(mix, begin, rest, relative, sums);
+    if (rest < end) {
+      const Tensor padded[] = {{reinterpret_cast<char*>(scratch), kF64},
+                               {reinterpret_cast<char*>(scratch + kGramTile), kF64}};
+      for (int k = 0; k < 2; ++k) widen(mix, k, rest, end, 0, scratch + k * kGramTile);
+      Mix tail = mix;
+      tail.inputs = padded;
+      add_pairs<Doubles>(tail, 0, kSumLanes, relative, sums);
+    }
+    for (int entry = 0; entry < 3; ++entry) {
+      Real sum[kDoubles];
+      read(sums + entry * kSumLanes, sum);
+      result[entry + (entry > 0)] = total(sum);
+    }
+    result[1] = result[2];
+  }
+
+  template <class L>
+  static void add_pairs(const Mix& shared, int64_t begin, int64_t end, bool relative,
+                        double* sums) {
+    constexpr int kHeld = Doubles::kWidth == 8 ? kDoubles : 2, kLanes = kHeld * Doubles::kWidth;
+    const Tensor inputs[] = {shared.inputs[0], shared.inputs[1]};
+    Mix mix = shared;
+    mix.inputs = inputs;
+    for (int64_t tile = begin; tile < end; tile += 8 * kGramTile) {
+      const int64_t last = tile + 8 * kGramTile < end ? tile + 8 * kGramTile : end;
+      for (int lane = 0; lane < kSumLanes; lane += kLanes) {
+        Real sum[3][kHeld];
+        for (int s = 0; s < 3; ++s) memcpy(sum[s], sums + s * kSumLanes + lane, sizeof sum[s]);
+        for (int64_t i = tile + lane; i < last; i += kSumLanes) {
+          Real a[kHeld], b[kHeld];
+          load_wide<L>(mix, 0, i, a);
+          load_wide<L>(mix, 1, i, b);
+          CKPT_UNROLL
+          for (int n = 0; n < kHeld; ++n) {
+            if (relative) b[n] -= a[n];
+            sum[0][n] = Doubles::fma(a[n], a[n], sum[0][n]);
+            sum[1][n] = Doubles::fma(b[n], a[n], sum[1][n]);
+            sum[2][n] = Doubles::fma(b[n], b[n], sum[2][n]);
+          }
+        }
+        for (int s = 0; s < 3; ++s) memcpy(sums + s * kSumLanes + lane, sum[s], sizeof sum[s]);
+      }
+    }
+  }
+
+  // Narrow floats are decoded in lanes of fp32, which are twice as many and have the hardware's
+  // help.
+  template <class L, int N>
+  static CKPT_INLINE void load_wide(const Mix& mix, int k, int64_t index, Real (&values)[N]) {
+    if constexpr (sizeof(typename L::Number) == 8) {
+      load_input<L>(mix, k, index, values);
+    } else {
+      typename L::Real narrow[N * Doubles::kWidth / L::kWidth];
+      load_input<L>(mix, k, index, narrow);
+      CKPT_UNROLL
+      for (int n = 0; n < N; n += 2) Doubles::split(narrow[n / 2], values[n], values[n + 1]);
     }
   }
 

@@ -37,6 +37,15 @@ struct Vectors {
     return c;
   }
 
+  // Twice as many floats, as two vectors of these lanes.
+  template <class Twice>
+  static CKPT_INLINE void split(Twice floats, Real& low, Real& high) {
+    F32 halves[2];
+    static_assert(sizeof halves == sizeof floats);
+    memcpy(halves, &floats, sizeof halves);
+    low = convert<Real>(halves[0]), high = convert<Real>(halves[1]);
+  }
+
   static CKPT_INLINE U32 lane_numbers() {
     U32 numbers{};
     for (int lane = 0; lane < Width; ++lane) numbers[lane] = lane;
