@@ -47,6 +47,18 @@ class Pass {
     (Survey{table, stores, kernels, crew}.*method)(arguments...);
   }
 
+  // Makes a store the outputs of another pass. `report` is told of a job and its fault, and raises.
+  void derive(int32_t store, py::object inner, bool strict, py::function report) {
+    Pass& pass = inner.cast<Pass&>();
+    const auto tell = [strict, report, jobs = pass.table.jobs](int64_t job, Fault fault) {
+      if (!strict && jobs[job].op != kEqual) return;
+      const py::gil_scoped_acquire gil;
+      report(job, fault);
+    };
+    stores.derive(store, {pass.table, &pass.stores, pass.kernels.mix, tell});
+    inner_passes_.push_back(std::move(inner));
+  }
+
   // Made once, so that a slider can change the weights and mix again.
   const Schedule& schedule() { return schedule_ ? *schedule_ : schedule_.emplace(table, stores); }
 
@@ -65,6 +77,7 @@ class Pass {
 
   OwnedTable owned_;
   py::object extents_;
+  std::vector<py::object> inner_passes_;
   std::optional<Schedule> schedule_;
   std::optional<py::function> progress_;
 };
@@ -192,6 +205,7 @@ void bind_passes(py::module_& module) {
       .def(py::init<const OwnedTable&, Array<Extent>,
                     const std::vector<std::tuple<int32_t, std::string, bool>>&, const std::string&,
                     int, std::optional<py::function>>())
+      .def("derive", &Pass::derive, "store"_a, "inner"_a, "strict"_a, "report"_a)
       .def("make_schedule", [](Pass& self) { self.schedule(); })
       .def_property("threads", nullptr, [](Pass& self, int count) { self.crew.threads = count; })
       .def("mix", &mix, "strict"_a)

@@ -1,6 +1,7 @@
 #include "cpu/run.h"
 
 #include "cpu/memory.h"
+#include "cpu/reader.h"
 
 namespace ckpt {
 namespace {
@@ -11,11 +12,7 @@ constexpr int kMaxExtraWriters = 8;
 class Worker {
  public:
   Worker(const Table& table, Stores& stores, const Kernels& kernels, bool outgrows_cache)
-      : table_(table),
-        stores_(stores),
-        kernels_(kernels),
-        outgrows_cache_(outgrows_cache),
-        reader_(table, stores) {}
+      : table_(table), stores_(stores), kernels_(kernels), outgrows_cache_(outgrows_cache) {}
 
   // Calls report(job, fault) for each fault, and gives up the chunk if that returns false.
   template <class Report>
@@ -37,7 +34,7 @@ class Worker {
       const int64_t end = std::min(chunk.end, begin + chunk.step);
       if (begin > chunk.begin) reader_.next_chunk();
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
-        Mix mix = reader_.gather(table_.jobs[j], begin, end);
+        Mix mix = reader_.gather(table_, stores_, table_.jobs[j], begin, end);
         mix.out = outputs_[j - chunk.first_job];
         const int64_t size = item_size(mix.out_dtype);
         const bool large = outgrows_cache_ && !is_buffered(table_.jobs[j]) && end - begin >= kPage;

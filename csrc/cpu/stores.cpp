@@ -7,6 +7,7 @@
 #include <sys/vfs.h>
 #endif
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -33,8 +34,8 @@ class Stores::Descriptor {
     if (value < 0) throw FileError(file.spec.path, errno);
     is_new = true;
     int none = -1;
-    owned_ = stores.kept_open_ >= kMaxKeptOpen || !kept.compare_exchange_strong(none, value);
-    if (!owned_) ++stores.kept_open_;
+    owned_ = stores.kept_open() >= kMaxKeptOpen || !kept.compare_exchange_strong(none, value);
+    if (!owned_) ++stores.kept_open();
   }
   ~Descriptor() {
     if (owned_) close(value);
@@ -65,7 +66,29 @@ Stores::~Stores() {
   }
 }
 
+void Stores::derive(int32_t store, Derived derived) {
+  for (const Job* job = derived.table.jobs; job < derived.table.jobs + derived.table.size; ++job) {
+    check_job(*job, derived.table, *derived.stores);
+    if (job->count > 0) derived.by_place.push_back(job);
+  }
+  auto& jobs = derived.by_place;
+  std::sort(jobs.begin(), jobs.end(),
+            [](auto a, auto b) { return first_byte(*a) < first_byte(*b); });
+  for (size_t j = 1; j < jobs.size(); ++j) {
+    const Job& job = *jobs[j - 1];
+    if (first_byte(job) + job.count * item_size(job.out.dtype) > first_byte(*jobs[j])) {
+      throw std::invalid_argument("the jobs of a derived store overlap");
+    }
+  }
+  derived.stores->parent_ = this;
+  derived_.resize(count_);
+  derived_.at(store) = std::make_unique<Derived>(std::move(derived));
+}
+
 void Stores::close_files() {
+  for (const auto& derived : derived_) {
+    if (derived) derived->stores->close_files();
+  }
   for (const auto& file : files_) {
     if (!file) continue;
     close_checked(file->descriptor.exchange(-1), file->spec);
@@ -85,7 +108,10 @@ void Stores::check(const Operand& operand, int64_t start, int64_t count) const {
 }
 
 void check_job(const Job& job, const Table& table, const Stores& stores) {
-  if (job.out.store >= 0) stores.check(job.out, job.start, job.count);
+  if (job.out.store >= 0) {
+    stores.check(job.out, job.start, job.count);
+    if (stores.derived(job.out)) throw std::invalid_argument("a job writes to a derived store");
+  }
   if (is_sparse(job.op) && (!table.masks || table.weights[job.first_weight] != 1)) {
     throw std::invalid_argument("a sparse job needs masks, and a base of weight one");
   }
@@ -175,35 +201,6 @@ void Stores::write_cached(int32_t store, int64_t offset, const char* from, int64
   }
 #endif
   descriptor.finish(file);
-}
-
-char* Scratch::reserve(int64_t size) {
-  if (capacity_ < size) bytes_.reset(new char[(capacity_ = size) + kPage]);
-  return bytes_.get() + (-reinterpret_cast<uintptr_t>(bytes_.get()) & (kPage - 1));
-}
-
-Mix Reader::gather(const Job& job, int64_t begin, int64_t end) {
-  Mix mix = mix_of(table_, job);
-  inputs_.resize(job.inputs);
-  if (job.role == kPicked) weights_.resize(job.inputs), keep_heaviest(mix, weights_.data());
-  for_each_read(job.op, mix.weights, job.inputs,
-                [&](int k) { inputs_[k] = fetch(table_.inputs[job.first_input + k], begin, end); });
-  mix.inputs = inputs_.data();
-  classify(mix);
-  return mix;
-}
-
-Tensor Reader::fetch(const Operand& operand, int64_t begin, int64_t end) {
-  if (!stores_.is_file(operand)) return {stores_.address(operand), operand.dtype};
-  const int64_t skipped = begin * item_size(operand.dtype);
-  const int64_t size = (end - begin) * item_size(operand.dtype);
-  char*& data = fetched_[{operand.store, operand.offset + skipped, size}];
-  if (!data) {
-    if (buffers_.size() < fetched_.size()) buffers_.emplace_back();
-    data = buffers_[fetched_.size() - 1].reserve(size);
-    stores_.read(operand.store, operand.offset + skipped, data, size);
-  }
-  return {rebased(data, skipped), operand.dtype};
 }
 
 }  // namespace ckpt

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <map>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "core/mix.h"
@@ -32,11 +31,29 @@ struct FileSpec {
   bool writable;
 };
 
+class Stores;
+
+// A store whose bytes are the outputs of another table's jobs. They are worked out as they are
+// read, a chunk at a time, and so stay in the cache.
+struct Derived {
+  Table table;
+  Stores* stores;
+  Fault (*mix)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
+  std::function<void(int64_t job, Fault fault)> report;  // it may throw, to stop the work
+  std::vector<const Job*> by_place = {};                 // in the order of their bytes
+};
+
 class Stores {
  public:
   // Every store has an extent. Those listed in `files` are read and written by system calls.
   Stores(const Extent* extents, int64_t count, const std::vector<FileSpec>& files);
   ~Stores();
+
+  // The other table and its stores must outlive this.
+  void derive(int32_t store, Derived derived);
+  const Derived* derived(const Operand& operand) const {
+    return derived_.empty() ? nullptr : derived_[operand.store].get();
+  }
 
   // Throws unless the elements lie inside the operand's store.
   void check(const Operand& operand, int64_t start, int64_t count) const;
@@ -59,50 +76,24 @@ class Stores {
     std::atomic<int64_t> written{0};
   };
   class Descriptor;
+  std::atomic<int>& kept_open() { return parent_ ? parent_->kept_open() : kept_open_; }
   bool write_direct(int32_t store, int64_t offset, const char* from, int64_t size);
   void write_cached(int32_t store, int64_t offset, const char* from, int64_t size);
 
   const Extent* extents_;
   int64_t count_;
   std::vector<std::unique_ptr<File>> files_;
+  std::vector<std::unique_ptr<Derived>> derived_;
+  Stores* parent_ = nullptr;  // whose allowance of open files this shares
   std::atomic<int> kept_open_{0};
 };
 
+// Where a job's first element lies in the store of its output.
+inline int64_t first_byte(const Job& job) {
+  return job.out.offset + job.start * item_size(job.out.dtype);
+}
+
 // Throws unless a job's operands lie inside their stores, and suit its operation.
 void check_job(const Job& job, const Table& table, const Stores& stores);
-
-// Memory for one thread's current chunk, aligned to a page and reused for the next.
-class Scratch {
- public:
-  char* reserve(int64_t size);
-
- private:
-  std::unique_ptr<char[]> bytes_;
-  int64_t capacity_ = 0;
-};
-
-// Gives one thread the inputs of jobs, reading those in files once per chunk.
-class Reader {
- public:
-  Reader(const Table& table, Stores& stores) : table_(table), stores_(stores) {}
-  // A mix with no output yet, valid for elements [begin, end) until the next call.
-  Mix gather(const Job& job, int64_t begin, int64_t end);
-  void next_chunk() { fetched_.clear(); }
-
- private:
-  Tensor fetch(const Operand& operand, int64_t begin, int64_t end);
-
-  const Table& table_;
-  std::vector<Tensor> inputs_;
-  std::vector<double> weights_;
-  Stores& stores_;
-  std::map<std::tuple<int32_t, int64_t, int64_t>, char*> fetched_;
-  std::vector<Scratch> buffers_;
-};
-
-// Where element 0 would lie, for a buffer that starts `skipped` bytes into a tensor.
-inline char* rebased(char* buffer, int64_t skipped) {
-  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(buffer) - skipped);
-}
 
 }  // namespace ckpt

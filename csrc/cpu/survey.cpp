@@ -3,19 +3,20 @@
 #include <deque>
 #include <utility>
 
+#include "cpu/reader.h"
+
 namespace ckpt {
 
 template <class MakeVisitor>
 void Survey::visit(bool whole_jobs, MakeVisitor make_visitor) const {
   parallel_for(crew, Schedule(table, stores, whole_jobs), [&] {
-    return
-        [&, reader = Reader(table, stores), visitor = make_visitor()](const Chunk& chunk) mutable {
-          reader.next_chunk();
-          for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
-            visitor(j, reader.gather(table.jobs[j], chunk.begin, chunk.end), chunk);
-          }
-          return true;
-        };
+    return [&, reader = Reader(), visitor = make_visitor()](const Chunk& chunk) mutable {
+      reader.next_chunk();
+      for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
+        visitor(j, reader.gather(table, stores, table.jobs[j], chunk.begin, chunk.end), chunk);
+      }
+      return true;
+    };
   });
 }
 

@@ -1,0 +1,74 @@
+#include "cpu/reader.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ckpt {
+
+// Elements of all its inputs that a derived job reads at a time.
+constexpr int64_t kInnerElements = 1 << 18;
+
+char* Scratch::reserve(int64_t size) {
+  if (capacity_ < size) bytes_.reset(new char[(capacity_ = size) + kPage]);
+  return bytes_.get() + (-reinterpret_cast<uintptr_t>(bytes_.get()) & (kPage - 1));
+}
+
+Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end) {
+  Mix mix = mix_of(table, job);
+  inputs_.resize(job.inputs);
+  if (job.role == kPicked) weights_.resize(job.inputs), keep_heaviest(mix, weights_.data());
+  for_each_read(job.op, mix.weights, job.inputs, [&](int k) {
+    inputs_[k] = fetch(stores, table.inputs[job.first_input + k], begin, end);
+  });
+  mix.inputs = inputs_.data();
+  classify(mix);
+  return mix;
+}
+
+Tensor Reader::fetch(Stores& stores, const Operand& operand, int64_t begin, int64_t end) {
+  const Derived* derived = stores.derived(operand);
+  if (!derived && !stores.is_file(operand)) return {stores.address(operand), operand.dtype};
+  const int64_t skipped = begin * item_size(operand.dtype);
+  const int64_t size = (end - begin) * item_size(operand.dtype);
+  char*& data = fetched_[{operand.store, operand.offset + skipped, size}];
+  if (!data) {
+    if (buffers_.size() < fetched_.size()) buffers_.emplace_back();
+    data = buffers_[fetched_.size() - 1].reserve(size);
+    if (derived) {
+      if (!inner_) inner_ = std::make_unique<Reader>();
+      inner_->work_out(*derived, operand.offset + skipped, data, size);
+    } else {
+      stores.read(operand.store, operand.offset + skipped, data, size);
+    }
+  }
+  return {rebased(data, skipped), operand.dtype};
+}
+
+void Reader::work_out(const Derived& derived, int64_t offset, char* to, int64_t size) {
+  const auto& jobs = derived.by_place;
+  auto next = std::partition_point(jobs.begin(), jobs.end(), [offset](const Job* job) {
+    return first_byte(*job) + job->count * item_size(job->out.dtype) <= offset;
+  });
+  int64_t at = offset;
+  for (; next != jobs.end() && first_byte(**next) < offset + size; ++next) {
+    const Job& job = **next;
+    const int64_t item = item_size(job.out.dtype), first = std::max(at, first_byte(job));
+    memset(to + (at - offset), 0, first - at);  // the padding between tensors
+    at = std::min(offset + size, first_byte(job) + job.count * item);
+    if ((first - job.out.offset) % item != 0 || (at - first) % item != 0) {
+      throw std::invalid_argument("a read splits an element of a derived store");
+    }
+    const int64_t last = (at - job.out.offset) / item, step = kInnerElements / job.inputs / 64 * 64;
+    for (int64_t begin = (first - job.out.offset) / item; begin < last; begin += step) {
+      const int64_t end = std::min(last, begin + step);
+      next_chunk();
+      Mix mix = gather(derived.table, *derived.stores, job, begin, end);
+      mix.out = rebased(to, offset - job.out.offset);
+      const Fault fault = derived.mix(mix, begin, end, false);
+      if (fault != kNoFault) derived.report(&job - derived.table.jobs, fault);
+    }
+  }
+  memset(to + (at - offset), 0, offset + size - at);
+}
+
+}  // namespace ckpt
