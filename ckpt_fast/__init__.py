@@ -66,8 +66,8 @@ from ckpt_fast.methods.average import average
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.linear import blend, copy
 from ckpt_fast.methods.lora import lora
-from ckpt_fast.methods.merge import merge
 from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.recipes.merge import merge
 from ckpt_fast.recipes.recipe import recipe
 from ckpt_fast.reports.comparison import diff
 from ckpt_fast.reports.digests import content_hash, hashes

@@ -75,6 +75,7 @@ IN_SAFETENSORS = {dtype.name: dtype for dtype in ALL if dtype is not C128}
 BITS = np.array([dtype.bits for dtype in ALL])
 IS_FLOAT = np.array([dtype.kind == "float" for dtype in ALL])
 IS_INTEGER = np.array([dtype.kind == "integer" for dtype in ALL])
+IS_INERT = ~(IS_FLOAT | IS_INTEGER)
 IS_EXOTIC = np.array([dtype.kind == "exotic" for dtype in ALL])
 
 _SPELLINGS = {

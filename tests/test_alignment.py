@@ -89,17 +89,13 @@ def with_vocabulary(folder, seed, tokens):
 
 
 def test_vocabularies_of_different_size(tmp_path, device):
-    small, large, other = (
-        with_vocabulary(tmp_path / t, k, t) for k, t in enumerate(["abc", "abcde", "axcde"])
-    )
+    small, large = (with_vocabulary(tmp_path / t, k, t) for k, t in enumerate(["abc", "abcde"]))
     with pytest.raises(
         cf.MismatchError, match=r"embed\.weight  float32 \[3, 2\] against float32 \[5, 2\]"
     ):
         cf.blend([small, large])
-    with pytest.raises(cf.MismatchError, match="id 1 is 'x' in one and 'b' in the other"):
-        cf.blend([small, other], like=other)
     shared = {name: tensor[:3] for name, tensor in load(large).items()}
-    with noted("first 3 rows"):
+    with noted("3 of the 5 rows"):
         cf.blend([small, large], like=large).save(tmp_path / "out", device=device)
     result = load(tmp_path / "out")
     assert_within_contract(
@@ -324,11 +320,6 @@ def test_only_transformers_configs_imply_a_tied_head(tmp_path):
     (tmp_path / "config.json").write_text('{"width": 2}')
     cf.copy(tmp_path).save(tmp_path / "out")
     assert sorted(load(tmp_path / "out")) == ["embed.weight", "lm_head.weight"]
-
-
-def test_tokenizers_that_disagree_are_reported(tmp_path):
-    with noted("id 0 is 'a' in one and 'b' in the other"):
-        cf.blend([with_vocabulary(tmp_path / tokens, 0, tokens) for tokens in ("abc", "bac")])
 
 
 def test_modules_save_with_their_present_dtype_and_own_layout(tmp_path):

@@ -13,7 +13,7 @@ from matplotlib.image import imread
 
 import ckpt_fast as cf
 from ckpt_fast.cli.app import COMMANDS
-from ckpt_fast.methods.merge import METHODS
+from ckpt_fast.methods.registry import METHODS
 from tests.helpers import cli, python
 from tests.test_dropin_files import SIGNATURES
 from tests.test_lora import adapted

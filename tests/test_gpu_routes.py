@@ -67,7 +67,7 @@ def test_out_of_memory_is_explained(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("ckpt_fast.sinks.loading.new_tensors", exhausted)
+    monkeypatch.setattr("ckpt_fast.engine.memory.new_tensors", exhausted)
     with pytest.raises(cf.DeviceError, match="out of memory. Use a narrower dtype"):
         cf.blend([state(0)]).state_dict()
 

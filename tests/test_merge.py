@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ckpt_fast as cf
 from ckpt_fast import _cpu, reference
 from ckpt_fast.engine import selection
-from ckpt_fast.methods.merge import METHODS
+from ckpt_fast.methods.registry import METHODS
 from tests.helpers import FLOATS, assert_identical, load, save_all, state
 
 SHAPES = {"w": (300, 301), "b": (37,), "one": ()}

@@ -10,7 +10,10 @@ from pathlib import Path
 from tests.helpers import load, save_all, state
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["formats", "engine", "blending", "methods", "dropin", "reports", "cli"]
+LAYERS = [
+    *("storage", "tensors", "formats", "engine", "models", "sinks"),
+    *("methods", "recipes", "dropin", "reports", "cli"),
+]
 
 
 def imports_of(path):

@@ -128,8 +128,7 @@ def test_a_recipes_cast_is_checked_like_a_result(tmp_path, monkeypatch):
         save_model(tmp_path / name, {"w": torch.tensor([1, large, -1e30]).bfloat16()})
     recipe = "{merge_method: linear, models: [a, b], parameters: {weight: 1}, dtype: float16}"
     (tmp_path / "r.yml").write_text(recipe)
-    assert (
-        "'w' of a is out of range for float16 at [1]" in cli("merge", "r.yml", "o", ok=False).stderr
-    )
+    error = cli("merge", "r.yml", "o", ok=False).stderr
+    assert "'w' at [1] is out of range for float16, chiefly because of a." in error
     allowed = cf.recipe("r.yml").state_dict(check_finite=False)
     assert allowed["w"].tolist() == [1, torch.inf, -torch.inf]

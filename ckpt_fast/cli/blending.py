@@ -24,6 +24,7 @@ from ckpt_fast.errors import ArgumentError, counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
+from ckpt_fast.sinks import preview
 from ckpt_fast.sinks.outputs import numbered_paths
 
 
@@ -146,6 +147,6 @@ def average(
     result = average_of(
         sources, last, ema, weights=given, like=like, key=key, io=io, factors=factors
     )
-    used = result.model.plans[0].layout.labels[:-1]
+    used = next(preview.sections(result.tensors))[0].labels
     notice(f"averaging {counted(len(used), 'checkpoint')}, from {used[0]} to {used[-1]}")
     writer.write([result], [output])

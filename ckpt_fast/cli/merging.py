@@ -73,10 +73,6 @@ def batch(
     io: IoMode = "auto",
 ) -> None:
     """Run many jobs together, reading each input once. After a kill, run it again to resume."""
-    found = read_jobs(jobs, io)
+    found = read_jobs(jobs, io, writer.dtype, writer.max_shard_size)
     writer.prepare([job.output for job in found])
-    requests = [
-        blend.request(path, dtype or writer.dtype, shard_size or writer.max_shard_size)
-        for blend, path, dtype, shard_size in found
-    ]
-    writer.write_outputs(lay_out(requests), scheduler)
+    writer.write_outputs(lay_out(found), scheduler)

@@ -20,8 +20,8 @@ from ckpt_fast.cli.terminal import print_table, progress_bar
 from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import counted, printable, warn
 from ckpt_fast.sinks import preview, saving, scale_out
-from ckpt_fast.sinks.outputs import Output, output_path
-from ckpt_fast.sinks.results import DEFAULT_SHARD_SIZE, Batch, Blend
+from ckpt_fast.sinks.outputs import Output, lay_out, output_path
+from ckpt_fast.sinks.results import DEFAULT_SHARD_SIZE, Blend
 from ckpt_fast.sizes import format_size, parse_size
 from ckpt_fast.storage.files import Io
 from ckpt_fast.storage.publish import restore
@@ -84,7 +84,9 @@ class Writer:
                 restore(output_path(path))
 
     def write(self, blends: Sequence[Blend], paths: Sequence[str]) -> None:
-        self.write_outputs(Batch(blends).outputs(paths, self.dtype, self.max_shard_size))
+        self.write_outputs(
+            lay_out((*pair, self.dtype, self.max_shard_size) for pair in zip(blends, paths))
+        )
 
     def write_outputs(self, outputs: Sequence[Output], scheduler: str | None = None) -> None:
         settings = Settings(
@@ -138,15 +140,15 @@ def writes(command: Callable[..., None]) -> Callable[..., None]:
 def _print_preview(outputs: Sequence[Output]) -> None:
     for output in outputs:
         print(printable(output.path))
-        for plan in output.model.plans:
-            inputs = ", ".join(map(printable, plan.layout.labels[: plan.layout.width]))
-            print(f"  {output.model.recipe['method']} of {inputs}")
-            print_table(list(zip(plan.layout.names, preview.settings(plan))), indent="    ")
+        for plan, lines in preview.sections(output.result.tensors):
+            how = "copy" if plan.note else output.result.recipe["method"]
+            print(f"  {how} of {', '.join(map(printable, plan.labels))}")
+            print_table(lines, indent="    ")
         print("  files")
         print_table(
             [(n, format_size(size)) for n, size in output.file_sizes().items()], "<>", "    "
         )
-    read = preview.bytes_read([plan for output in outputs for plan in output.model.plans])
+    read = preview.bytes_read([output.result.tensors for output in outputs])
     written = sum(sum(output.file_sizes().values()) for output in outputs)
     print(
         f"would read {format_size(read)} ({read:,} bytes) "

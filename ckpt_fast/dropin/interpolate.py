@@ -7,38 +7,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, number, numbers
-from ckpt_fast.caches import Cache
 from ckpt_fast.engine.backends import resolve_device
-from ckpt_fast.engine.plan import Layout, Plan
 from ckpt_fast.engine.settings import DeviceLike, Route, Settings
 from ckpt_fast.errors import ArgumentError, NonFiniteError, listing, warn
 from ckpt_fast.methods.curve import fit
 from ckpt_fast.models import roles
 from ckpt_fast.models.alignment import align_exactly
-from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.sinks import loading
-from ckpt_fast.storage.files import SourceFile
 
 if TYPE_CHECKING:
     import torch
 
 _ROUNDING = 4 * math.ulp(1.0)
-
-# The usual caller passes the same paths for every point of every image.
-_layouts: Cache[tuple[object, ...], Layout] = Cache(500_000, lambda layout: layout.inputs.size)
-
-
-def _layout(anchor_states: Sequence[Source]) -> Layout:
-    anchors = open_all(anchor_states)
-    if not all(isinstance(store, SourceFile) for a in anchors for store in a.catalog.stores):
-        return align_exactly(anchors).layout  # the cache would keep tensors alive
-    # While a safetensors file is unchanged, opening it gives the very same catalog.
-    key = tuple((anchor.label, anchor.catalog) for anchor in anchors)
-    return _layouts.get(key, lambda: align_exactly(anchors).layout)
 
 
 def neighbor_interpolate_states(
@@ -51,18 +34,20 @@ def neighbor_interpolate_states(
     route: Route = "auto",
 ) -> dict[str, torch.Tensor]:
     """Piecewise linear, with anchor i of n at (i + 1) / n and an all-zero state at 0."""
-    point, layout = number(query_point, "query_point"), _layout(anchor_states)
-    count = layout.width
+    point, plan = number(query_point, "query_point"), align_exactly(anchor_states)
+    count = plan.width
     if not -_ROUNDING <= point <= (1 + 1 / count) * (1 + _ROUNDING):
         raise ArgumentError(f"query_point must be from 0 to {1 + 1 / count:.6g}, not {point}")
     line = fit([index / count for index in range(count + 1)], 1, count + 1)
     weights = line.weights(min(max(point, 0), 1))[1:]
     if not any(weights[1:]):
         # With no other input, even a weight of zero takes its integer tensors from the first.
-        layout, weights = replace(layout, inputs=layout.inputs[:, :1]), weights[:1]
-    plan = Plan(layout, np.array([weights]))
+        plan, weights = (
+            replace(plan, inputs=plan.inputs[:, :1], labels=plan.labels[:1]),
+            weights[:1],
+        )
     target = None if dtype is None else dtypes.float_dtype(dtype)
-    return loading.state_dicts([([plan], target)], Settings(check_finite, device, route))[0]
+    return loading.point(plan, weights, target, Settings(check_finite, device, route))
 
 
 def bspline_interpolate_states(
@@ -80,15 +65,15 @@ def bspline_interpolate_states(
 
     A sequence of points adds a leading axis, and `dtype=None` gives float64.
     """
-    layout = _layout(anchor_states)
-    spline = fit(X, order, layout.width, "X")
+    plan = align_exactly(anchor_states)
+    spline = fit(X, order, plan.width, "X")
     target = dtypes.F64 if dtype is None else dtypes.float_dtype(dtype)
     settings = Settings(check_finite, device, route)
     if is_list(query_point):
         weights = [spline.weights(point) for point in numbers(query_point, "query_point")]
-        return _noting_variances(loading.stacked(layout, weights, target, settings))
-    plan = Plan(layout, np.array([spline.weights(number(query_point, "query_point"))]))
-    return _noting_variances(loading.state_dicts([([plan], target)], settings)[0])
+        return _noting_variances(loading.stacked(plan, weights, target, settings))
+    point = spline.weights(number(query_point, "query_point"))
+    return _noting_variances(loading.point(plan, point, target, settings))
 
 
 def _noting_variances(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

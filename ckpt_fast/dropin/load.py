@@ -12,13 +12,13 @@ from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list
 from ckpt_fast.engine.backends import device_errors, resolve_device
 from ckpt_fast.engine.memory import private_views
+from ckpt_fast.engine.reading import load_tensors
 from ckpt_fast.engine.settings import DeviceLike, Route, Settings
 from ckpt_fast.errors import ArgumentError, NonFiniteError, listing, printable, warn
 from ckpt_fast.formats import torch_files
 from ckpt_fast.formats.sources import torch_file_at
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, is_dense
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.sinks.loading import load_tensors
 from ckpt_fast.storage.files import PathLike, SourceFile
 from ckpt_fast.tensors.catalog import Catalog
 

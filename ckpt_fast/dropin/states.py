@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast import dtypes
+from ckpt_fast.engine.reading import load_tensors
 from ckpt_fast.errors import MismatchError, needs_extra
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, is_dense
-from ckpt_fast.sinks.loading import load_tensors
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ckpt_fast.engine.blocks import Measurer
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import DeviceLike, Settings
-from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
+from ckpt_fast.engine.tables import AnyStore, Derived, Fault, Filled, Progress, Records, Work
 from ckpt_fast.errors import ArgumentError, DeviceError, warn
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ def open_backend(stores: Sequence[AnyStore], settings: Settings) -> Backend:
 
 def _wait_for_downloads(gpu: Gpu, stores: Sequence[AnyStore]) -> None:
     """The CPU reads host tensors at once, and a copy into a pinned one may still be queued."""
-    if any(getattr(store, "is_cpu", False) and not gpu.address_of(store) for store in stores):
+    lazy = any(isinstance(store, Derived | Filled) for store in stores)
+    if lazy or any(getattr(s, "is_cpu", False) and not gpu.address_of(s) for s in stores):
         gpu.current_stream().synchronize()
 
 

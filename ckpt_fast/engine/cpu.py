@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,33 +20,42 @@ from ckpt_fast.engine.tables import (
     ITEM_SIZE,
     AnyStore,
     Bytes,
+    Derived,
     Fault,
+    Filled,
     OutputFile,
     Progress,
     Records,
     Work,
+    decode_fault,
     first_fault,
 )
 from ckpt_fast.engine.windows import windows, work_of
 from ckpt_fast.errors import ChangedError, file_errors
 from ckpt_fast.formats.state_dicts import is_plain
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Computed
 
 if TYPE_CHECKING:
     import torch
 
 Result = TypeVar("Result")
 
+_NOTHING = np.empty(0, np.uint8)
+
 
 class Host:
-    """Some stores as the CPU sees them. Two more after them are its staging buffers."""
+    """Some stores as the CPU sees them.
+
+    One that native code cannot address is staged: copied through a buffer, a window at a time. The
+    buffers for reading and for writing are numbered as two further stores.
+    """
 
     def __init__(self, stores: Sequence[AnyStore], settings: Settings) -> None:
         self.stores, self.settings = list(stores), settings
         self._files: list[tuple[int, bytes, bool]] = []
         self._staged = np.zeros(len(stores), dtype=bool)
-        self._buffers = [np.empty(0, np.uint8)] * 2
+        self._buffers = [_NOTHING] * 2
+        self._inner: dict[int, tuple[Host, Work]] = {}  # for each derived store
         addresses, sizes = [0] * (len(stores) + 2), [0] * (len(stores) + 2)
         to_map = {}
         for index, store in enumerate(stores):
@@ -57,11 +68,15 @@ class Host:
             elif type(store) is np.ndarray:
                 if store.size:
                     addresses[index], sizes[index] = store.ctypes.data, store.nbytes
+            elif type(store) is Derived:
+                inner = Host([*store.work.stores, _NOTHING], settings)
+                self._inner[index] = inner, store.work
+                sizes[index], self._staged[index] = store.nbytes, inner.stages_any
             else:
-                addresses[index], sizes[index] = host_address(store), store.nbytes  # type: ignore[arg-type]
+                addresses[index], sizes[index] = host_address(store), store.nbytes
                 if not addresses[index] and sizes[index]:
                     self._staged[index] = True
-        self.stages_any = bool(self._staged.any())
+        self.stages_any: bool = bool(self._staged.any())
         self._mappings = memory.map_files(list(to_map.values()))
         for (index, file), mapping in zip(to_map.items(), self._mappings):
             if mapping is None:
@@ -113,7 +128,7 @@ class Host:
         """Results, each with the jobs that it is for. No job of up to one block is split."""
 
         def within_memory(native: _cpu.Pass, origins: Ints) -> Result:
-            if self._files and len(work.jobs):
+            if (self._files or self._inner) and len(work.jobs):
                 # A thread holds a block of each input that it reads from a file.
                 widest = ITEM_SIZE[work.inputs["dtype"].min()] * int(work.jobs["inputs"].max())
                 held = int(widest) * min(int(work.jobs["count"].max()), _cpu.STATISTICS_BLOCK)
@@ -142,12 +157,7 @@ class Host:
         for window in windows(work, self._staged, self._staged, budgets, granule):
             loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
             for store, offset, size, start in window.loads.tolist():
-                _load(
-                    self.stores[store],
-                    offset,
-                    loaded[start : start + size],
-                    self.settings.check_finite,
-                )
+                self._load(store, offset, loaded[start : start + size])
             part, origins = work_of(window), window.origins
             result = self._call(part, origins, kernel, None)
             for store, offset, size, start in window.saves.tolist():
@@ -155,6 +165,30 @@ class Host:
             if progress:
                 progress(window.done)
             yield part, origins, result
+
+    def _load(self, index: int, offset: int, buffer: Bytes) -> None:
+        if index in self._inner:
+            inner, work = self._inner[index]
+            inner._work_out(work, offset, buffer)
+        elif isinstance(store := self.stores[index], Filled):
+            store.fill(buffer, offset)
+        else:
+            _load(store, offset, buffer)
+
+    def _work_out(self, work: Work, offset: int, buffer: Bytes) -> None:
+        """A range of a derived store that has staged inputs. The last store here is for the buffer."""
+        jobs = work.jobs
+        sizes, shifted = ITEM_SIZE[jobs["out"]["dtype"]], jobs["out"]["offset"] - offset
+        starts = np.maximum(jobs["start"], -shifted // sizes)
+        ends = np.minimum(jobs["start"] + jobs["count"], (len(buffer) - shifted) // sizes)
+        jobs = jobs[chosen := np.flatnonzero(starts < ends)]
+        jobs["start"], jobs["count"] = starts[chosen], (ends - starts)[chosen]
+        jobs["out"]["store"], jobs["out"]["offset"] = len(work.stores), shifted[chosen]
+        self.replace_store(len(work.stores), buffer)
+        fault = self.mix(replace(work, jobs=jobs))
+        self._buffers = [_NOTHING] * 2  # or each of many inputs would hold its own
+        if fault:
+            raise work.explain(fault._replace(job=int(chosen[fault.job])))
 
     def _buffer(self, slot: int, size: int) -> Bytes:
         if len(self._buffers[slot]) < size:
@@ -165,7 +199,12 @@ class Host:
 
     def _pass(self, work: Work, progress: Progress | None) -> _cpu.Pass:
         threads = self.settings.threads
-        return _cpu.Pass(work.table(), self._extents, self._files, isa(), threads, progress)
+        native = _cpu.Pass(work.table(), self._extents, self._files, isa(), threads, progress)
+        for index, (inner, own) in self._inner.items():
+            if not self._staged[index]:
+                strict = self.settings.check_finite
+                native.derive(index, inner._pass(own, None), strict, partial(_raise_fault, own))
+        return native
 
     def _call(
         self,
@@ -186,17 +225,16 @@ def _is_mapped(file: SourceFile, settings: Settings) -> bool:
     return file.io == "mmap" or (file.io == "auto" and not settings.streaming)
 
 
-def host_address(store: torch.Tensor | Computed) -> int:
-    """0 unless the store's bytes lie in order in host memory."""
-    if isinstance(store, Computed) or not (store.is_cpu and is_plain(store)):
-        return 0
-    return store.data_ptr()
+def _raise_fault(work: Work, job: int, packed: int) -> None:
+    raise work.explain(decode_fault(job, packed))
 
 
-def _load(store: Any, offset: int, buffer: Bytes, strict: bool) -> None:
-    if isinstance(store, Computed):
-        store.fill(buffer, offset, strict)
-        return
+def host_address(store: Any) -> int:
+    """0 unless the store is a tensor whose bytes lie in order in host memory."""
+    return store.data_ptr() if getattr(store, "is_cpu", False) and is_plain(store) else 0
+
+
+def _load(store: Any, offset: int, buffer: Bytes) -> None:
     if not store.untyped_storage().nbytes():
         raise ChangedError("an input tensor's memory was freed after it was opened")
     flat, first = _covering(store, offset, len(buffer))

@@ -1,290 +1,198 @@
-"""Turns plans into job tables, runs them together, and explains a fault."""
+"""Turns tasks, and the expressions that they read, into job tables."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
-from ckpt_fast.dtypes import Flags, Floats, Ints
-from ckpt_fast.engine import tables
-from ckpt_fast.engine.backends import open_backend
-from ckpt_fast.engine.plan import Coefficients, Layout, Plan
+from ckpt_fast.dtypes import Ints
+from ckpt_fast.engine import derivations, tables
+from ckpt_fast.engine.backends import Backend, open_backend
+from ckpt_fast.engine.plan import Coefficients, Plan, copy_plan
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
-from ckpt_fast.engine.tables import ABSENT, AnyStore, Fault, Progress, Records, Work
-from ckpt_fast.errors import CheckpointError, MismatchError, NonFiniteError
-from ckpt_fast.models import roles
+from ckpt_fast.engine.tables import ABSENT, ITEM_SIZE, AnyStore, Derived, Fault, Records, Work
+from ckpt_fast.engine.tasks import Pieces, Task, explain, tasks_of
+from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import files_under
-
-# Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
-_STRETCH_BYTES = 256 << 20
-_STRETCH_TENSORS = 4096
-# A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
-_MATRIX_COPIES = 16
+from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
+from ckpt_fast.tensors.expressions import Derivation, Gathered, Rounded
 
 
-class Task(NamedTuple):
-    """Some tensors of a plan, and where each goes."""
+def lower(
+    tasks: Sequence[Task], outputs: Sequence[AnyStore], settings: Settings
+) -> tuple[Work, Backend]:
+    """The work, whose stores start with `outputs`, and what runs it. Solvers are asked now.
 
-    plan: Plan
-    rows: Ints
-    outputs: Records  # one per row; `store` counts within the run's list of outputs
+    Without solvers or absent inputs, the first task's weights start the table's.
+    """
+    inputs = [task.plan.inputs[task.pieces.rows] for task in tasks]
+    stores = _number_stores(tasks, inputs, outputs)
+    if any(isinstance(store, Expression) for store in stores[len(outputs) :]):
+        sizes = [
+            tables.lengths(task.plan.tensors)[task.pieces.rows, None] * ITEM_SIZE[own["dtype"]]
+            for task, own in zip(tasks, inputs)
+        ]
+        stores = _lower_stores(stores, tables.joined(inputs), tables.joined(sizes), settings)
+    backend = open_backend(stores, settings)
+    surveyor = Surveyor(backend)
+    blocks = [block for task, own in zip(tasks, inputs) for block in _blocks(task, own, surveyor)]
+    return _table(blocks, stores), backend
 
-    def part(self, chosen: Records) -> Task:
-        return Task(self.plan, self.rows[chosen], self.outputs[chosen])
+
+def readable(catalog: Catalog, settings: Settings) -> list[AnyStore]:
+    """A catalog's stores as a back end takes them."""
+    return _lower_stores(catalog.stores, tables.operands_of(catalog), catalog.sizes, settings)
 
 
-@dataclass(frozen=True)
-class Compiled:
-    work: Work
-    tasks: Sequence[Task]
-    job_tasks: Ints
-    job_rows: Ints
+def lowered(tensor: Stored, settings: Settings) -> Stored:
+    if not isinstance(tensor.store, Expression):
+        return tensor
+    store: Any = readable(catalog_of([("", *tensor)]), settings)[0]
+    return tensor._replace(store=store)
 
-    def error(self, fault: Fault) -> CheckpointError:
-        layout = self.tasks[self.job_tasks[fault.job]].plan.layout
-        row, job = self.job_rows[fault.job], self.work.jobs[fault.job]
-        name, dtype = layout.names[row], dtypes.ALL[layout.dtypes[row]]
-        culprit = layout.labels[fault.input if fault.element < layout.blended[row] else -1]
-        if fault.kind == _cpu.UNEQUAL:
-            why = (
-                "Integer tensors are never blended; ones that differ are usually quantized weights"
-                if dtype.kind == "integer"
-                else f"{dtype.name} tensors can be copied but not blended"
+
+def _number_stores(
+    tasks: Sequence[Task], inputs: Sequence[Records], outputs: Sequence[AnyStore]
+) -> list[Any]:
+    """The outputs, and each store that `inputs` use, once. `inputs` are renumbered to match."""
+    stores: list[Any] = list(outputs)
+    seen: dict[object, int] = {}
+    tried: dict[int, Ints] = {}  # the plans of a sweep share one list of stores
+    for (plan, _), operands in zip(tasks, inputs):
+        if id(plan.stores) not in tried:
+            tried[id(plan.stores)] = np.append(np.full(len(plan.stores), _NEW), ABSENT)
+        numbers, used = tried[id(plan.stores)], operands["store"]
+        wanted = np.zeros(len(numbers), dtype=bool)
+        wanted[used] = True
+        fresh, own = np.flatnonzero(wanted & (numbers == _NEW)), []
+        for store in map(plan.stores.__getitem__, fresh.tolist()):
+            own.append(
+                seen.setdefault(store if type(store) is SourceFile else id(store), len(stores))
             )
-            if name.endswith(roles.POSITIONS):
-                why = "Pass like= (--like) to keep one model's own"
-            return MismatchError(
-                f"the {dtype} tensor {name!r} of {culprit} differs from another input's. {why}."
-            )
-        place = [int(i) for i in np.unravel_index(fault.element, layout.shapes[row] or (1,))]
-        if fault.kind == _cpu.NEGATIVE:
-            problem = (
-                f"the variance {name!r} would be negative at {place}, which makes a model give NaN"
-            )
-            remedy = (
-                "Give variances weights from 0 to 1, by a pattern such as 'running_var', or on a "
-                "curve use order 1"
-            )
-        elif fault.kind == _cpu.NON_FINITE_INPUT:
-            problem, remedy = (
-                f"{culprit} holds NaN or infinity in {name!r} at {place}",
-                "Leave it out",
-            )
-        else:
-            target = dtypes.ALL[job["out"]["dtype"]]
-            problem = (
-                f"{name!r} at {place} is out of range for {target}, chiefly because of {culprit}"
-            )
-            remedy = "Use a wider dtype"
-        return NonFiniteError(
-            f"{problem}. {remedy}, or pass check_finite=False (--no-check-finite) to allow it.",
-            name,
-        )
+            if own[-1] == len(stores):
+                stores.append(store)
+        numbers[fresh] = own
+        operands["store"] = numbers[used]
+    return stores
 
 
-class Compiler:
-    """Numbers the stores of some tasks, each file once, and writes their jobs."""
-
-    def __init__(self, tasks: Sequence[Task], outputs: Sequence[AnyStore]) -> None:
-        self.stores = list(outputs)
-        self._numbers: dict[Layout, Ints] = {}
-        seen: dict[object, int] = {}
-        for layout, used in _stores_in_use(tasks).items():
-            self._numbers[layout] = numbers = np.full(len(layout.stores) + 1, ABSENT)
-            own = []
-            for store in map(layout.stores.__getitem__, used.tolist()):
-                key = store if type(store) is SourceFile else id(store)
-                own.append(seen.setdefault(key, len(self.stores)))
-                if own[-1] == len(self.stores):
-                    self.stores.append(store)
-            numbers[used] = own
-
-    def inputs(self, layout: Layout, rows: Ints, kept: bool = False) -> Records:
-        operands = (layout.kept if kept else layout.inputs).take(rows, axis=0)
-        operands["store"] = self._numbers[layout][operands["store"]]
-        return operands
-
-    def compile(
-        self, tasks: Sequence[Task], groups: Sequence[Ints], surveyor: Surveyor | None = None
-    ) -> Compiled:
-        """Without solvers or absent inputs, the first task's weights start the table's."""
-        table = _Table()
-        for number, (task, group) in enumerate(zip(tasks, groups)):
-            plan, layout = task.plan, task.plan.layout
-            blended = layout.blended[task.rows]
-            solved = (blended > 0) & dtypes.IS_FLOAT[layout.dtypes[task.rows]] & bool(plan.solver)
-            fixed = np.flatnonzero((blended > 0) & ~solved)
-            rows = task.rows[fixed]
-            weights = plan.weights if len(plan.weights) == 1 else plan.weights[rows]
-            jobs = _jobs(task.part(fixed), 2 * group[fixed], 0, blended[fixed], _cpu.SUM)
-            table.add(number, rows, jobs, self.inputs(layout, rows), Coefficients(weights))
-            if (picked := solved & (layout.roles[task.rows] == _cpu.PICKED)).any():
-                rows, solved = task.rows[picked], solved & ~picked
-                jobs = _jobs(task.part(picked), 2 * group[picked], 0, blended[picked], _cpu.SUM)
-                table.add(
-                    number,
-                    rows,
-                    jobs,
-                    self.inputs(layout, rows),
-                    Coefficients(plan.prominence(rows)),
-                )
-            if plan.solver and surveyor and solved.any():
-                rows, inputs = task.rows[solved], self.inputs(layout, task.rows[solved])
-                found = plan.solver(
-                    surveyor.statistics(inputs, blended[solved]), plan.parameters_of(rows)
-                )
-                jobs = _jobs(task.part(solved), 2 * group[solved], 0, blended[solved], found.op)
-                table.add(number, rows, jobs, inputs, found)
-            rest = layout.lengths[task.rows] - blended
-            if (kept := rest > 0).any():
-                rows = task.rows[kept]
-                jobs = _jobs(
-                    task.part(kept), 2 * group[kept] + 1, blended[kept], rest[kept], _cpu.SUM
-                )
-                inputs = self.inputs(layout, rows, kept=True)[:, None]
-                table.add(number, rows, jobs, inputs, Coefficients(np.ones((1, 1))))
-        return table.finish(self.stores, tasks)
+_NEW = -2  # a store that has no number yet
 
 
-def _stores_in_use(tasks: Sequence[Task]) -> dict[Layout, Ints]:
-    """One shard of an output reads only a few of the inputs' shards."""
-    used: dict[Layout, Flags] = {}
-    for task in tasks:
-        layout = task.plan.layout
-        if layout not in used:
-            used[layout] = np.zeros(len(layout.stores) + 1, dtype=bool)  # the last is for ABSENT
-        used[layout][layout.inputs["store"][task.rows]] = True
-        used[layout][layout.kept["store"][task.rows]] = True
-    return {layout: np.flatnonzero(flags[:-1]) for layout, flags in used.items()}
+def _lower_stores(
+    stores: Sequence[Store], operands: Records, sizes: Ints, settings: Settings
+) -> list[Any]:
+    """With each expression ready to give the bytes that the operands cover."""
+    settings = replace(settings, device="cpu", route="auto")
+    order = operands["store"].argsort()
+    bounds = operands["store"][order].searchsorted(np.arange(len(stores) + 1)).tolist()
+    result: list[Any] = list(stores)
+    for number, store in enumerate(stores):
+        if isinstance(store, Expression):
+            own = order[bounds[number] : bounds[number + 1]]
+            result[number] = _lower_store(store, operands["offset"][own], sizes[own], settings)
+    return result
 
 
-def _jobs(task: Task, group: Ints, start: Ints | int, count: Ints, float_op: Ints | int) -> Records:
-    codes = task.plan.layout.dtypes[task.rows]
-    scalar = dtypes.IS_INTEGER[codes] & (8 * count == dtypes.BITS[codes])
-    jobs = np.empty(len(count), _cpu.JOB)
-    jobs["op"] = np.where(dtypes.IS_FLOAT[codes], float_op, np.where(scalar, _cpu.PICK, _cpu.EQUAL))
-    jobs["role"] = np.where(dtypes.IS_FLOAT[codes], task.plan.layout.roles[task.rows], _cpu.WEIGHT)
-    jobs["out"], jobs["start"], jobs["count"], jobs["group"] = task.outputs, start, count, group
-    return jobs
+def _lower_store(store: Expression, offsets: Ints, sizes: Ints, settings: Settings) -> AnyStore:
+    if not sizes.any():
+        return np.empty(0, np.uint8)
+    if isinstance(store, Derivation):
+        inputs = tuple(lowered(tensor, settings) for tensor in store.inputs)
+        return derivations.store_for(replace(store, inputs=inputs), settings)
+    if isinstance(store, Gathered):
+        dtype, parts = store.parts.dtype(0), copy_plan(store.parts, "a part").catalog()
+        shape = (store.nbytes * 8 // dtype.bits,)
+        result = tensors = catalog_of([("", shape, dtype, Gathered(parts, store.runs), 0)])
+    else:
+        assert isinstance(store, Plan | Rounded)
+        tensors = store.tensors
+        result = store.result if isinstance(store, Rounded) else replace(tensors, stores=[store])
+    # The tensors that any of the ranges meets.
+    firsts, ends = (
+        tensors.offsets.searchsorted(at, "right") for at in (offsets, offsets + sizes - 1)
+    )
+    steps = np.bincount(firsts - 1, minlength=len(tensors) + 1)
+    rows = np.flatnonzero((steps - np.bincount(ends, minlength=len(steps))).cumsum())
+    nowhere = tables.operands(ABSENT, tensors.offsets[rows], tensors.dtypes[rows])
+    tasks = tasks_of(result, Pieces.whole(tensors, rows, nowhere))
+    return Derived(lower(tasks, [], settings)[0], store.nbytes)
 
 
-class _Table:
-    def __init__(self) -> None:
-        self._blocks: list[tuple[Records, Records, Floats, Records | None, Ints, Ints]] = []
-        self._inputs = self._weights = 0
+class _Block(NamedTuple):
+    """Jobs of one plan that are weighted in one way."""
 
-    def add(
-        self, task: int, rows: Ints, jobs: Records, inputs: Records, found: Coefficients
-    ) -> None:
-        width, weights = inputs.shape[1], found.weights
+    task: Task
+    inputs: Records
+    found: Coefficients
+
+
+def _blocks(task: Task, inputs: Records, surveyor: Surveyor) -> list[_Block]:
+    plan, rows = task.plan, task.pieces.rows
+    if plan.solver is None:
+        return [_Block(task, inputs, Coefficients(plan.weights_of(rows)))]
+    floats = dtypes.IS_FLOAT[plan.tensors.dtypes[rows]] & (task.pieces.counts > 0)
+    picked = floats & (plan.roles[rows] == _cpu.PICKED)
+    blocks = [
+        _Block(task.part(~floats), inputs[~floats], Coefficients(plan.weights_of(rows[~floats]))),
+        _Block(task.part(picked), inputs[picked], Coefficients(plan.prominence(rows[picked]))),
+    ]
+    if (solved := floats & ~picked).any():
+        # A tensor is measured whole and once, in however many pieces it is written.
+        own, first, back = np.unique(rows[solved], return_index=True, return_inverse=True)
+        statistics = surveyor.statistics(inputs[solved][first], plan.tensors.counts[own])
+        weights, op, masks = plan.solver(statistics, plan.parameters_of(own))
+        op = np.broadcast_to(op, len(own))[back]
+        found = Coefficients(weights[back], op, None if masks is None else masks[back])
+        blocks.append(_Block(task.part(solved), inputs[solved], found))
+    return blocks
+
+
+def _table(blocks: Sequence[_Block], stores: Sequence[AnyStore]) -> Work:
+    all_jobs, all_weights, first_input, first_weight = [], [], 0, 0
+    for (plan, pieces), inputs, (weights, op, _) in blocks:
         if (absent := inputs["store"] == ABSENT).any():
             weights = np.where(absent, 0.0, weights)
-        steps = np.arange(len(jobs)) * width
-        jobs["inputs"], jobs["first_input"] = width, self._inputs + steps
-        jobs["first_weight"] = self._weights + (steps if len(weights) > 1 else 0)
-        self._blocks.append((jobs, inputs, weights, found.masks, np.full(len(rows), task), rows))
-        self._inputs += inputs.size
-        self._weights += weights.size
-
-    def finish(self, stores: Sequence[AnyStore], tasks: Sequence[Task]) -> Compiled:
-        jobs, inputs, weights, masks, job_tasks, rows = zip(*self._blocks)
-        all_masks = np.zeros(0, _cpu.MASK)
-        if any(block is not None for block in masks):
-            all_masks = tables.joined(
-                [
-                    np.zeros(own.size, _cpu.MASK) if block is None else block
-                    for block, own in zip(masks, inputs)
-                ]
+        jobs, steps = np.empty(len(inputs), _cpu.JOB), np.arange(0, inputs.size, plan.width)
+        jobs["out"], jobs["start"], jobs["count"] = pieces.outputs, pieces.starts, pieces.counts
+        jobs["op"], jobs["role"], jobs["group"] = op, plan.roles[pieces.rows], pieces.turns
+        if (exact := pieces.outputs["dtype"] == _cpu.BYTES).any():
+            rows = pieces.rows[exact]
+            counter = dtypes.IS_INTEGER[plan.tensors.dtypes[rows]] & (
+                plan.tensors.counts[rows] == 1
             )
-        all_jobs = tables.joined(jobs)
-        order = np.argsort(all_jobs["group"], kind="stable")
-        all_weights = np.concatenate([block.ravel() for block in weights], dtype=np.float64)
-        work = Work(stores, all_jobs.take(order), tables.joined(inputs), all_weights, all_masks)
-        return Compiled(work, tasks, np.concatenate(job_tasks)[order], np.concatenate(rows)[order])
+            jobs["op"][exact] = np.where(counter, _cpu.PICK, _cpu.EQUAL)
+            jobs["role"][exact] = _cpu.WEIGHT
+        jobs["inputs"], jobs["first_input"] = plan.width, first_input + steps
+        jobs["first_weight"] = first_weight + (steps if len(weights) > 1 else 0)
+        all_jobs.append(jobs)
+        all_weights.append(weights.ravel())
+        first_input, first_weight = first_input + inputs.size, first_weight + weights.size
+    masks = np.zeros(0, _cpu.MASK)
+    if any(block.found.masks is not None for block in blocks):
+        masks = tables.joined(
+            [
+                np.zeros(inputs.size, _cpu.MASK) if found.masks is None else found.masks
+                for _, inputs, found in blocks
+            ]
+        )
+    jobs = tables.joined(all_jobs)
+    order = np.lexsort((jobs["start"], jobs["group"]))
+    order = order[jobs["count"][order] > 0]
 
+    def error(fault: Fault) -> CheckpointError:
+        place = int(order[fault.job])
+        for (plan, pieces), _, _ in blocks:
+            if place < len(pieces.rows):
+                return explain(plan, pieces.rows[place], fault, pieces.outputs["dtype"][place])
+            place -= len(pieces.rows)
+        raise IndexError(fault.job)
 
-def turns(tasks: Sequence[Task]) -> list[Ints]:
-    """When each row of each task is worked on. Tensors of one name go together, to share reads."""
-    if len({task.plan.layout for task in tasks}) == 1:
-        return [task.rows for task in tasks]
-    order: dict[str, int] = {}
-    by_layout = {
-        layout: np.array([order.setdefault(name, len(order)) for name in layout.names], np.int64)
-        for layout in dict.fromkeys(task.plan.layout for task in tasks)
-    }
-    return [by_layout[task.plan.layout][task.rows] for task in tasks]
-
-
-def between(
-    tasks: Sequence[Task], groups: Sequence[Ints], begin: int, end: int
-) -> tuple[list[Task], list[Ints]]:
-    """The parts of the tasks whose turn is from `begin` up to `end`, and those turns."""
-    chosen = [np.flatnonzero((group >= begin) & (group < end)) for group in groups]
-    kept = [index for index, rows in enumerate(chosen) if len(rows)]
-    return [tasks[i].part(chosen[i]) for i in kept], [groups[i][chosen[i]] for i in kept]
-
-
-def _stretches(
-    tasks: Sequence[Task], groups: Sequence[Ints], memory: int
-) -> Iterator[tuple[Sequence[Task], Sequence[Ints], float, float]]:
-    """The tasks in parts of bounded size, with the share of the work before and after each."""
-    terms = sum(len(task.rows) * task.plan.layout.width for task in tasks)
-    if not any(task.plan.solver for task in tasks) and terms <= 64 * _STRETCH_TENSORS:
-        yield tasks, groups, 0, 1
-        return
-    first = min(int(group.min()) for group in groups if len(group))
-    count = max(int(group.max(initial=0)) for group in groups) + 1 - first
-    sizes, load = np.zeros(count), np.zeros(count)
-    for task, group in zip(tasks, groups):
-        layout = task.plan.layout
-        np.maximum.at(sizes, group - first, 2.0 * layout.width * layout.lengths[task.rows])
-        matrices = bool(task.plan.solver) * _MATRIX_COPIES * 8 * layout.width**2 / memory
-        each = layout.width / (16 * _STRETCH_TENSORS) + matrices
-        load += np.bincount(group - first, minlength=count) * each
-    rereads = any(task.plan.solver and task.plan.layout.files for task in tasks)
-    load = np.cumsum(load + rereads * sizes / _STRETCH_BYTES)
-    cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]
-    done = np.append(0, np.cumsum(sizes)) / max(sizes.sum(), 1)
-    for begin, end in itertools.pairwise(cuts):
-        parts, part_groups = between(tasks, groups, first + begin, first + end)
-        if parts:
-            yield parts, part_groups, done[begin], done[end]
-
-
-def execute(
-    tasks: Sequence[Task],
-    outputs: Sequence[AnyStore],
-    settings: Settings,
-    progress: Progress | None = None,
-    groups: Sequence[Ints] | None = None,
-) -> None:
-    """`groups` are the tasks' turns, if the caller has them already."""
-    if not any(len(task.rows) for task in tasks):
-        return
-    compiler = Compiler(tasks, outputs)
-    files = files_under(compiler.stores[len(outputs) :])  # type: ignore[arg-type]
-    for file in files:
-        file.check()
-    backend = open_backend(compiler.stores, settings)
-    surveyor = Surveyor(backend)
-    try:
-        for parts, part_groups, before, after in _stretches(
-            tasks, groups or turns(tasks), settings.memory
-        ):
-            surveyor.forget()
-            compiled = compiler.compile(parts, part_groups, surveyor)
-            if fault := backend.mix(compiled.work, tables.portion(progress, before, after)):
-                raise compiled.error(fault)
-            if progress:
-                progress(after)
-    finally:
-        # A file that changed is the true cause of whatever else went wrong.
-        for file in files:
-            file.check()
+    inputs = tables.joined([block.inputs for block in blocks])
+    weights = np.concatenate(all_weights, dtype=np.float64)
+    return Work(stores, jobs.take(order), inputs, weights, masks, error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,13 +13,14 @@ from ckpt_fast import _cpu, caches, dtypes, limits
 from ckpt_fast.dtypes import Dtype, Ints, Shape
 from ckpt_fast.errors import file_errors
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.tensors.catalog import Catalog, Stored
 
 if TYPE_CHECKING:
     import torch
 
 # Below this, the C allocator recycles memory well enough.
 _POOLED_FROM = 16 << 10
+_THREADS_FROM = 1 << 20
 
 _mappings: caches.Cache[SourceFile, _cpu.Mapping] = caches.Cache(
     limit=limits.memory_bytes() // 2, size=lambda mapping: mapping.size
@@ -74,6 +76,40 @@ def new_tensors(
         else empty(shape, dtype=types[code], device=device)
         for shape, code, size in zip(shapes, kinds, sizes.tolist())
     ]
+
+
+def new_state(
+    catalog: Catalog, codes: Ints, device: torch.device
+) -> tuple[dict[str, torch.Tensor], list[torch.Tensor], Ints]:
+    """Uninitialised tensors by name; and those that are not second names, with their rows."""
+    rows, names, shapes = np.arange(len(catalog)), catalog.names, catalog.shapes
+    if catalog.ties:
+        rows = rows[[name not in catalog.ties for name in names]]
+        names, shapes = [names[row] for row in rows], [shapes[row] for row in rows]
+    tensors = new_tensors(
+        shapes, codes[rows], (catalog.counts * dtypes.BITS[codes] // 8)[rows], device
+    )
+    state = dict(zip(names, tensors))
+    if catalog.ties:
+        state = {name: state[catalog.owner(name)] for name in catalog.names}
+    return state, tensors, rows
+
+
+def small_copy(tensor: Stored) -> torch.Tensor | None:
+    """A tensor of a mapped file, if it is too small to be worth a job table."""
+    import torch
+
+    shape, dtype, file, offset = tensor
+    if type(file) is not SourceFile or file.io == "pread" or dtype.bits < 8:
+        return None
+    if (size := tensor.nbytes) >= _THREADS_FROM:
+        return None
+    file.check()
+    if (mapping := map_files([file])[0]) is None:
+        return None
+    copy = torch.empty(shape, dtype=dtype.to_torch(), device="cpu")
+    ctypes.memmove(copy.data_ptr(), mapping.address + offset, size)
+    return copy
 
 
 def private_views(catalog: Catalog, dtype: Dtype | None) -> dict[str, torch.Tensor]:

@@ -38,9 +38,6 @@ class Surveyor:
         found: Result = self._answers[key].copy()
         return found
 
-    def forget(self) -> None:
-        self._answers.clear()
-
 
 @dataclass(frozen=True)
 class Statistics:

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.dtypes import Floats, Ints
+from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Catalog, Computed
+from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +35,23 @@ class OutputFile(NamedTuple):
     size: int
 
 
-AnyStore: TypeAlias = "SourceFile | OutputFile | Computed | torch.Tensor | NDArray[Any]"
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A store whose bytes are the outputs of other work. Native code works them out as it reads."""
+
+    work: Work  # its outputs have offsets, and no store
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Filled:
+    """A store that Python works out, a range of whole elements at a time."""
+
+    fill: Callable[[Bytes, int], None]  # takes where to write, and the range's offset
+    nbytes: int
+
+
+AnyStore: TypeAlias = "SourceFile | OutputFile | Derived | Filled | torch.Tensor | NDArray[Any]"
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class Work:
     weights: Floats
     # Empty, or one for each of `inputs`.
     masks: Records = field(default_factory=lambda: _NO_MASKS)
+    explain: Callable[[Fault], CheckpointError] = lambda fault: CheckpointError(str(fault))
 
     def table(self) -> _cpu.Table:
         return _cpu.Table(self.jobs, self.inputs, self.weights, self.masks)

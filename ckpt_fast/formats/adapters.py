@@ -11,7 +11,6 @@ from typing import Any
 
 from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, listing, warn
 from ckpt_fast.formats.sources import Origin
-from ckpt_fast.storage.files import read_json_object
 from ckpt_fast.tensors.catalog import Catalog
 
 CONFIG = "adapter_config.json"
@@ -143,12 +142,12 @@ def _is_pair(catalog: Catalog, module: Module) -> bool:
 
 
 def _config(catalog: Catalog, origin: Origin) -> Mapping[str, Any]:
-    if origin.directory is not None and origin.stems.get("") == "adapter_model":
-        if not (origin.directory / CONFIG).is_file():
+    if origin.stems.get("") == "adapter_model":
+        if origin.side_file(CONFIG) is None:
             raise MissingFileError(
-                f"{origin.directory / CONFIG} is missing, so the adapter's scale is unknown"
+                f"{CONFIG} is missing from {origin.directory}, so the adapter's scale is unknown"
             )
-        return read_json_object(origin.directory / CONFIG)
+        return origin.settings(CONFIG)
     if (
         "lora_adapter_metadata" not in catalog.metadata
         and catalog.names[:1]

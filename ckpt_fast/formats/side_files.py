@@ -125,13 +125,17 @@ def _is_private(name: str) -> bool:
     return matches(name.lower(), [".*"] if name.endswith(".py") else _PRIVATE)
 
 
+def without_token(config: bytes) -> bytes:
+    return re.sub(_HUB_TOKEN, b"", config)
+
+
 def _public(path: Path) -> bytes | Path | None:
     """None for a secret. A model cannot do without its config, so a token in that is blanked."""
     if _is_private(path.resolve().name):
         return None
     if matches(path.name, ("tokenizer_config.json", *_CONFIGS)):
-        content, count = re.subn(_HUB_TOKEN, b"", path.read_bytes())
-        return content if count else path
+        content = path.read_bytes()
+        return path if content == without_token(content) else without_token(content)
     return (
         path
         if matches(path.name, TOKENIZER_FILES) or not _SECRET.search(path.read_bytes())
@@ -155,6 +159,10 @@ def side_files(directory: Path, read: set[str]) -> dict[str, bytes | Path]:
     if left_out:
         warn(f"did not copy these from {directory}:{listing(left_out, 10)}")
     return found
+
+
+def is_tokenizers(name: str) -> bool:
+    return matches(name, TOKENIZER_FILES) or name.startswith(f"{TEMPLATE_FOLDER}/")
 
 
 def tokenizer_files(directory: Path) -> dict[str, bytes | Path]:

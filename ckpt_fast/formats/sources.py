@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +21,7 @@ from ckpt_fast.errors import (
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.safetensors_header import read_header
 from ckpt_fast.storage import locations
-from ckpt_fast.storage.files import Io, PathLike, SourceFile, kind_of, read_json
+from ckpt_fast.storage.files import Io, PathLike, SourceFile, kind_of, read_json, read_json_object
 from ckpt_fast.storage.listing import Listing
 from ckpt_fast.storage.publish import check_whole
 from ckpt_fast.tensors.catalog import Catalog, unite
@@ -41,11 +40,25 @@ class Origin:
     # The folders that hold weights, "" being the top, and what their files are called. Tensors of
     # other folders are named "folder/name".
     stems: Mapping[str, str] = field(default_factory=dict)
-    config: Mapping[str, Any] | None = None  # of a model in memory, or in place of config.json
-    generation_config: bytes | None = None  # of a model in memory
+    # Side files that replace or add to the directory's. None removes one.
+    edits: Mapping[str, bytes | Path | None] = field(default_factory=dict)
+    module: Any = None  # the live one, which knows how it would be saved
     # Names that occur in two files with no index to choose between them; they must be equal.
     repeats: tuple[tuple[Catalog, Catalog], ...] = ()
     named: tuple[str, ...] = ()  # the files that the user named one by one
+
+    def side_file(self, name: str) -> bytes | Path | None:
+        if name in self.edits or self.directory is None:
+            return self.edits.get(name)
+        return path if (path := self.directory / name).is_file() else None
+
+    def read(self, name: str) -> bytes | None:
+        with file_errors(self.directory):
+            return found.read_bytes() if isinstance(found := self.side_file(name), Path) else found
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The object in a JSON side file, or an empty one."""
+        return read_json_object(found) if (found := self.side_file(name)) else {}
 
 
 def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origin]:
@@ -80,15 +93,13 @@ def _open_module(module: Any, key: str | None) -> tuple[Catalog, Origin]:
 
     catalog, origin = _open_mapping(module.state_dict(), type(module).__name__, key)
     if own := as_json(module):  # a diffusers model, which is its own config
-        return catalog, replace(
-            origin, config=json.loads(own), stems={"": "diffusion_pytorch_model"}
-        )
-    config, generation = (
-        as_json(getattr(module, name, None)) for name in ("config", "generation_config")
-    )
-    return catalog, replace(
-        origin, config=json.loads(config) if config else None, generation_config=generation
-    )
+        stems = {"": "diffusion_pytorch_model"}
+        return catalog, replace(origin, edits={"config.json": own}, stems=stems)
+    edits = {
+        f"{name}.json": as_json(getattr(module, name, None))
+        for name in ("config", "generation_config")
+    }
+    return catalog, replace(origin, edits=edits, module=module)
 
 
 def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, Origin]:

@@ -14,6 +14,13 @@ MAX_VALUES = 500_000  # with aliases expanded
 
 
 def read_yaml(path: PathLike) -> Any:
+    documents = read_documents(path)
+    if documents[1:]:
+        raise ArgumentError(f"{path} has {len(documents)} YAML documents, and should have one")
+    return documents[0] if documents else None
+
+
+def read_documents(path: PathLike) -> list[Any]:
     """Scalars are text, or None. As numbers, the names 1.10 and 000100 would be 1.1 and 64."""
     import yaml
 
@@ -27,10 +34,12 @@ def read_yaml(path: PathLike) -> Any:
             start: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
             for start, rules in loader.yaml_implicit_resolvers.items()
         }
-        root = loader.get_single_node()
-        if root is not None and _expanded_size(root, {}) > MAX_VALUES:
+        roots = []
+        while loader.check_node():
+            roots.append(loader.get_node())
+        if sum(_expanded_size(root, {}) for root in roots) > MAX_VALUES:
             raise ValueError(f"its aliases expand to over {MAX_VALUES:,} values")
-        return None if root is None else loader.construct_document(root)
+        return [own for own in map(loader.construct_document, roots) if own is not None]
     except RecursionError:
         raise ArgumentError(f"{path} is nested too deeply, or an alias contains itself") from None
     except (yaml.YAMLError, ValueError) as error:

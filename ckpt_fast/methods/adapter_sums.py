@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import whole_number
 from ckpt_fast.engine.plan import copy_plan
-from ckpt_fast.engine.products import matrix
-from ckpt_fast.engine.reading import Stored, first_difference
+from ckpt_fast.engine.reading import first_difference, to_numpy
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, warn
 from ckpt_fast.formats.adapters import CONFIG, PEFT_PREFIX, Adapter
 from ckpt_fast.formats.sources import Origin
@@ -21,8 +20,6 @@ from ckpt_fast.methods.adapter_names import is_kohya
 from ckpt_fast.methods.linear import blend
 from ckpt_fast.methods.lora import open_adapters, scale_of
 from ckpt_fast.models.checkpoint import Checkpoint, Source
-from ckpt_fast.models.template import Template
-from ckpt_fast.sinks.outputs import Model
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage.files import Io, encode_json
 
@@ -69,17 +66,15 @@ def combine_adapters(
 
     catalog = catalog_of_tensors(tensors, "the adapter")
     files = tuple(file for _, source, _ in opened for file in source.origin.files)
-    origin = Origin("the adapter", "", files, stems={"": "adapter_model"})
+    config = encode_json(_config([adapter for adapter, _ in weighted], ranks))
+    origin = Origin("the adapter", "", files, stems={"": "adapter_model"}, edits={CONFIG: config})
     model = Checkpoint.from_catalog(catalog, origin)
-    template = Template(
-        model, files={CONFIG: encode_json(_config([adapter for adapter, _ in weighted], ranks))}
-    )
     names, given = (
         [source.origin.name for _, source, _ in opened],
         [weight for _, _, weight in opened],
     )
     recipe = {"method": "combine_adapters", "inputs": names, "weights": given, "rank": limit}
-    result = CombinedAdapter(Model((copy_plan(catalog, "the adapter"),), template, recipe))
+    result = CombinedAdapter(copy_plan(catalog, "the adapter").catalog(), model, recipe)
     result.errors = {name: _relative(*energies.get(name, (0, 0))) for name in ranks}
     result.error = _relative(
         sum(e[0] for e in energies.values()), sum(e[1] for e in energies.values())
@@ -128,9 +123,12 @@ def _concatenated(name: str, holders: Weighted) -> tuple[torch.Tensor, torch.Ten
             raise ArgumentError(
                 f"{adapter.label} uses {kind}. Bake it into its base with lora instead"
             )
-        a, b = Stored.of(adapter.catalog, module.a), Stored.of(adapter.catalog, module.b)
-        lefts.append(matrix(b, dtypes.F64) * (weight * scale_of(adapter, name)))
-        rights.append(matrix(a, dtypes.F64))
+        a, b = adapter.catalog.tensor(module.a), adapter.catalog.tensor(module.b)
+        lefts.append(
+            torch.from_numpy(to_numpy(b, dtypes.F64)).flatten(1)
+            * (weight * scale_of(adapter, name))
+        )
+        rights.append(torch.from_numpy(to_numpy(a, dtypes.F64)).flatten(1))
         forms.add((b.shape[0], a.shape[1:], module.embedding))
         if not (lefts[-1].isfinite().all() and rights[-1].isfinite().all()):
             raise NonFiniteError(f"{adapter.label} holds NaN or infinity in {name!r}", name)
@@ -160,7 +158,7 @@ def _named(
 ) -> dict[str, torch.Tensor]:
     adapter = holders[0][0]
     module = adapter.modules[name]
-    old_a, old_b = Stored.of(adapter.catalog, module.a), Stored.of(adapter.catalog, module.b)
+    old_a, old_b = adapter.catalog.tensor(module.a), adapter.catalog.tensor(module.b)
     dtype = (dtypes.F64 if old_a.dtype is dtypes.F64 else dtypes.F32).to_torch()
     pattern = "lora_embedding_{}" if module.embedding else "lora_{}.weight"
     return {

@@ -69,9 +69,9 @@ def average(
             warn(f"asked for the last {last} checkpoints, but there are only {len(run)}")
         run = run[-last:]
     shares = _shares(max(len(run), 1), ema, weights)
-    return Blend.weighted(
-        aligned(run, like, key, io, factors), np.array([shares]), method="average", weights=shares
-    )
+    alignment = aligned(run, like, key, io, factors)
+    plan = alignment.plan.weighted(np.array([shares]))
+    return Blend.of(alignment, plan, method="average", weights=shares)
 
 
 def _shares(count: int, ema: float | None, weights: Sequence[float] | None) -> list[float]:

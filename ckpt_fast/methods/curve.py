@@ -14,9 +14,9 @@ from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.models.checkpoint import Source
+from ckpt_fast.sinks.placing import Target
 from ckpt_fast.sinks.results import Batch, Blend
 from ckpt_fast.sinks.slider import Slider, point_on
-from ckpt_fast.sinks.targets import Target
 from ckpt_fast.storage.files import Io
 
 # Anchors closer than this share of the whole span make weights too large for an fp32 sum.
@@ -66,8 +66,8 @@ class Curve:
         io: Io = "auto",
         factors: bool = False,
     ) -> None:
-        self._alignment = aligned(sources, like, key, io, factors)
-        count = self._alignment.layout.width
+        self._alignment = aligned(sources, like, key, io, factors).keeping_inputs()
+        count = self._alignment.plan.width
         evenly = [index / max(count - 1, 1) for index in range(count)]
         self._spline = fit(evenly if at is None else at, order, count)
         self.extrapolate = extrapolate
@@ -91,7 +91,7 @@ class Curve:
     def __call__(self, t: float, extrapolate: bool | None = None) -> Blend:
         weights = np.array([self.weights(t, extrapolate)])
         recipe = {"method": "bspline", "at": self.at, "order": self.order, "t": float(t)}
-        return Blend.weighted(self._alignment, weights, keeps_inputs=True, **recipe)
+        return Blend.of(self._alignment, self._alignment.plan.weighted(weights), **recipe)
 
     def points(self, points: Sequence[float] | None, steps: int | None) -> list[float]:
         """The given points, or else `steps` of them from the first anchor to the last."""

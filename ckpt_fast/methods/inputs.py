@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ckpt_fast.errors import warn
 from ckpt_fast.models.alignment import Alignment, align
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
+from ckpt_fast.models.conflicts import conflict_notes
 from ckpt_fast.storage.files import Io
 
 
@@ -18,6 +19,11 @@ def aligned(
     same = (opened for source, opened in zip(sources, checkpoints) if source is like)
     model = None if like is None else next(same, None) or Checkpoint.among_others(like, key, io)
     alignment = align(checkpoints, model, factors)
-    for note in alignment.notes:
+    notes = alignment.notes + conflict_notes(alignment.model, checkpoints)
+    return alignment._replace(notes=announced(notes))
+
+
+def announced(notes: Sequence[str]) -> list[str]:
+    for note in (distinct := list(dict.fromkeys(notes))):
         warn(note)
-    return alignment
+    return distinct

@@ -12,8 +12,6 @@ from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.schedules import Schedule, Tensors, as_json, schedule
 from ckpt_fast.models.alignment import Alignment
 from ckpt_fast.models.checkpoint import Checkpoint, Source
-from ckpt_fast.models.template import Template
-from ckpt_fast.sinks.outputs import Model
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage.files import Io
 
@@ -36,11 +34,11 @@ def blend(
 
 
 def weighted_sum(alignment: Alignment, weights: Any) -> Blend:
-    schedules = _schedules(weights, alignment.layout.width)
-    tensors = Tensors(alignment.layout.names)
+    schedules = _schedules(weights, alignment.plan.width)
+    tensors = Tensors(alignment.plan.tensors.names)
     tensors.check_patterns(schedules)
-    table = tensors.columns(schedules, "a weight")
-    return Blend.weighted(alignment, table, method="linear", weights=[*map(as_json, schedules)])
+    plan = alignment.plan.weighted(tensors.columns(schedules, "a weight"))
+    return Blend.of(alignment, plan, method="linear", weights=[*map(as_json, schedules)])
 
 
 def _schedules(weights: Any, count: int) -> list[Schedule]:
@@ -60,6 +58,4 @@ def copy(source: Source, *, key: str | None = None, io: Io = "auto") -> Blend:
     """A checkpoint exactly as it stands, quantized or not, to save in another layout."""
     checkpoint = Checkpoint(source, key, io=io)
     recipe = {"method": "copy", "inputs": [checkpoint.origin.name]}
-    return Blend(
-        Model((copy_plan(checkpoint.catalog, checkpoint.label),), Template(checkpoint), recipe)
-    )
+    return Blend(copy_plan(checkpoint.catalog, checkpoint.label).catalog(), checkpoint, recipe)

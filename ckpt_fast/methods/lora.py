@@ -15,20 +15,17 @@ from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, numbers
 from ckpt_fast.dtypes import Dtype
 from ckpt_fast.engine.plan import Plan, line_up
-from ckpt_fast.engine.products import Product
-from ckpt_fast.engine.reading import Stored
+from ckpt_fast.engine.reading import load_tensors, read_into
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, warn
 from ckpt_fast.formats.adapters import Adapter, read_adapter
 from ckpt_fast.methods.adapter_names import locate
-from ckpt_fast.models import embeddings
+from ckpt_fast.methods.inputs import announced
+from ckpt_fast.models import opening, precision, roles, ties
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
-from ckpt_fast.models.quantized import Input, dequantized
-from ckpt_fast.models.template import Template
-from ckpt_fast.sinks.loading import load_tensors
-from ckpt_fast.sinks.outputs import Model
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage.files import Io
-from ckpt_fast.tensors.catalog import catalog_of
+from ckpt_fast.tensors.catalog import Stored, catalog_of, find_ties
+from ckpt_fast.tensors.expressions import LowRank
 
 _CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)$")
 _RESIDUAL_STARTS = ("pissa", "olora", "corda", "loftq")
@@ -81,10 +78,9 @@ def lora(
 ) -> Blend:
     """The base with some adapters baked in, summed in fp32 and rounded once. Strengths default to 1."""
     opened = open_adapters(adapters, strengths, "strengths", io)
-    checkpoint = Checkpoint(base, key, io=io)
-    model = dequantized(checkpoint)
-    omitted = embeddings.omitted_head(checkpoint)
-    headed = model.with_head(omitted) if omitted else model
+    # An adapter names the modules of a live model, not the tensors that it would save.
+    model = opening.opened(Checkpoint(base, key, io=io), as_saved=False)
+    headed = ties.with_head(model)
     changes = [_changes(adapter, strength, headed) for adapter, _, strength in opened]
 
     untie, notes = _tying(headed, opened, changes)
@@ -95,33 +91,32 @@ def lora(
         for adapter, _, _ in opened
         if str(start := adapter.config.get("init_lora_weights")).startswith(_RESIDUAL_STARTS)
     ]
-    for note in notes:
-        warn(note)
     model = headed if untie else model
     plan = _plan(model, changes, [adapter.label for adapter, _, _ in opened])
     recipe = {
         "method": "lora",
-        "base": checkpoint.origin.name,
+        "base": model.origin.name,
         "inputs": [source.origin.name for _, source, _ in opened],
         "strengths": [strength for _, _, strength in opened],
     }
-    template = Template(checkpoint, untie=untie, dequantized=bool(model.scaled))
     review = functools.partial(
         _warn_if_erased, model, [change for own in changes for change in own]
     )
-    return Blend(Model((plan,), template, recipe, review=review), notes)
+    return Blend(plan.catalog(), model, recipe, announced(notes), review=review)
 
 
 def _tying(
-    model: Input, opened: Sequence[tuple[Adapter, Checkpoint, float]], changes: list[list[Change]]
+    model: Checkpoint,
+    opened: Sequence[tuple[Adapter, Checkpoint, float]],
+    changes: list[list[Change]],
 ) -> tuple[bool, list[str]]:
     """Whether to untie: unmerged, an adapter on one of two tied tensors leaves the other alone."""
-    names = embeddings.head_name(model.catalog), embeddings.embedding_name(model.catalog)
+    names = ties.head_name(model.catalog), ties.embedding_name(model.catalog)
     pair = {model.catalog.rows[name] for name in names if name}
     for (adapter, _, _), own in zip(opened, changes):
         touched = pair.intersection(change.row for change in own)
         alike = len(touched) == 2 and adapter.config.get("ensure_weight_tying")
-        if not touched or alike or not embeddings.says_tied(model.checkpoint.config):
+        if not touched or alike or not ties.says_tied(model.config):
             continue
         if names[0] is None:
             return False, [f"{adapter.label} adapts the embedding, and so also any head tied to it"]
@@ -131,7 +126,7 @@ def _tying(
     return False, []
 
 
-def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
+def _changes(adapter: Adapter, strength: float, model: Checkpoint) -> list[Change]:
     base, modules = model.catalog, adapter.modules
     wanted = [f"{name}.weight" for name in modules] + [
         f"{name}.bias" for name in modules if modules[name].bias
@@ -152,17 +147,17 @@ def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
         changes.append(
             Change(
                 row,
-                _product(adapter, name, Stored.of(base, base.names[row]), conv1d),
+                _product(adapter, name, base.tensor(base.names[row]), conv1d),
                 weight,
                 False,
             )
         )
         if module.bias:
             changes.append(
-                Change(rows[f"{name}.bias"], Stored.of(adapter.catalog, module.bias), weight, False)
+                Change(rows[f"{name}.bias"], adapter.catalog.tensor(module.bias), weight, False)
             )
     for name, own in adapter.replacements.items():
-        changes.append(Change(rows[name], Stored.of(adapter.catalog, own), strength, True))
+        changes.append(Change(rows[name], adapter.catalog.tensor(own), strength, True))
     for row, tensor, _, _ in changes:
         dtype, shape = base.dtype(row), base.shapes[row]
         if tensor.shape != shape or not (
@@ -177,7 +172,7 @@ def _changes(adapter: Adapter, strength: float, model: Input) -> list[Change]:
 
 def _product(adapter: Adapter, name: str, target: Stored, conv1d: bool) -> Stored:
     module = adapter.modules[name]
-    a, b = Stored.of(adapter.catalog, module.a), Stored.of(adapter.catalog, module.b)
+    a, b = adapter.catalog.tensor(module.a), adapter.catalog.tensor(module.b)
     shape = (b.shape[0], math.prod(a.shape[1:]))
     # PEFT saves one fan_in_fan_out for all modules: that of the last one that it wrapped.
     flagged = adapter.config.get("fan_in_fan_out") or (conv1d and _CONV1D.search(name))
@@ -185,10 +180,10 @@ def _product(adapter: Adapter, name: str, target: Stored, conv1d: bool) -> Store
     shape = shape[::-1] if transposed else shape
     fits = len(target.shape) >= 2 and (target.shape[0], math.prod(target.shape[1:])) == shape
     dtype = dtypes.F64 if dtypes.F64 in (a.dtype, b.dtype, target.dtype) else dtypes.F32
-    return Stored(Product(b, a, transposed, dtype), 0, dtype, target.shape if fits else shape)
+    return LowRank((b, a), target.shape if fits else shape, dtype, transposed).tensor
 
 
-def _plan(model: Input, changes: list[list[Change]], labels: list[str]) -> Plan:
+def _plan(model: Checkpoint, changes: list[list[Change]], labels: list[str]) -> Plan:
     """Input 0 is the base. Each adapter has an input for its additions, and one for replacements."""
     base = model.catalog
     catalogs, rows, weights, names = (
@@ -201,36 +196,37 @@ def _plan(model: Input, changes: list[list[Change]], labels: list[str]) -> Plan:
         for replaces in (False, True):
             if not (chosen := [change for change in own if change.replaces == replaces]):
                 continue
-            entries = [
-                (base.names[c.row], c.tensor.shape, c.tensor.dtype, c.tensor.store, c.tensor.offset)
-                for c in chosen
-            ]
-            catalogs.append(catalog_of(entries))
+            catalogs.append(catalog_of([(base.names[c.row], *c.tensor) for c in chosen]))
             rows.append(np.full(len(base), -1))
             weights.append(np.zeros(len(base)))
             names.append(label)
             for index, change in enumerate(chosen):
                 rows[-1][change.row], weights[-1][change.row] = index, change.weight
             weights[0] -= weights[-1] * replaces
-    layout = line_up(base, catalogs, rows, [*names, model.label])
-    return Plan(replace(layout, dtypes=model.default_dtypes), np.column_stack(weights))
+    # Two names stay one tensor only if no adapter changes either.
+    changed = {change.row for own in changes for change in own}
+    owners = (None if row in changed else base.owner(name) for row, name in enumerate(base.names))
+    tensors = replace(base, dtypes=precision.natural(base), ties=find_ties(base.names, owners))
+    plan = replace(line_up(tensors, catalogs, rows, names), roles=roles.roles_of(base.names))
+    return plan.weighted(np.column_stack(weights))
 
 
-def _warn_if_erased(model: Input, changes: list[Change], dtype: Dtype | None) -> None:
+def _warn_if_erased(model: Checkpoint, changes: list[Change], dtype: Dtype | None) -> None:
     """Judged on the first elements of a few of the tensors."""
     import torch
 
     def sample(tensor: Stored) -> torch.Tensor:
         values = np.empty(min(math.prod(tensor.shape), _SAMPLED_ELEMENTS))
-        tensor.read_into(values, 0, dtypes.F64)
+        read_into(tensor, values, 0, dtypes.F64)
         return torch.from_numpy(values)
 
     additions = [change for change in changes if not change.replaces and change.weight]
     rows = sorted({change.row for change in additions})
     erased = meant = 0
+    natural = precision.natural(model.catalog)
     for row in rows[:: len(rows) // _SAMPLED_TENSORS + 1]:
-        kind = dtype or dtypes.ALL[model.default_dtypes[row]]
-        before = sample(Stored.of(model.catalog, model.catalog.names[row]))
+        kind = dtype or dtypes.ALL[natural[row]]
+        before = sample(model.catalog.tensor(model.catalog.names[row]))
         after = before + sum(c.weight * sample(c.tensor) for c in additions if c.row == row)
         lost = after.to(kind.to_torch()).double() == before.to(kind.to_torch()).double()
         erased, meant = (

@@ -13,21 +13,7 @@ import numpy as np
 from ckpt_fast.arguments import is_list, number, numbers
 from ckpt_fast.dtypes import Flags, Floats
 from ckpt_fast.errors import ArgumentError, counted, listing
-
-_LAYER = re.compile(r"(?:^|(?<=[./]))(\d+)(?=\.)", re.ASCII)
-
-
-class Layer(NamedTuple):
-    """A name such as `model.layers.3.mlp.weight`, split at its first number."""
-
-    stack: str
-    number: int
-    rest: str
-
-
-def layer_of(name: str) -> Layer | None:
-    found = _LAYER.search(name)
-    return Layer(name[: found.start()], int(found[1]), name[found.end() :]) if found else None
+from ckpt_fast.models.layers import layer_of
 
 
 def depths(names: Sequence[str]) -> Floats:

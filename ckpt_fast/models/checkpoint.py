@@ -6,17 +6,19 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from ckpt_fast._cpu import MAX_INPUTS
 from ckpt_fast.dtypes import Shape
-from ckpt_fast.engine.reading import first_difference
+from ckpt_fast.engine.memory import small_copy
+from ckpt_fast.engine.reading import first_difference, load_tensors
 from ckpt_fast.errors import ArgumentError, FormatError, unknown, warn
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.sources import Origin, open_source
 from ckpt_fast.formats.state_dicts import identity
-from ckpt_fast.sinks.loading import load_tensors
-from ckpt_fast.storage.files import Io, PathLike, read_json_object
+from ckpt_fast.models.conversions import Conversion
+from ckpt_fast.storage.files import Io, PathLike
 from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -29,12 +31,13 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     """A read-only mapping from names to tensors. Opening reads headers only.
 
     `source` is a file, shard index, model directory, `hf://org/name[@revision]`, list of shards,
-    dict of tensors or module. `key` picks one dict of a training checkpoint. `io` forces "mmap" or
+    dict of tensors, module or Blend. `key` picks one dict of a training checkpoint. `io` forces "mmap" or
     "pread". Each lookup returns a new CPU tensor that owns its memory.
     """
 
     catalog: Catalog
     origin: Origin
+    conversion: Conversion | None = None  # what gave a live model's tensors their saved layout
 
     def __init__(self, source: Source, key: str | None = None, *, io: Io = "auto") -> None:
         self._open(source, key, io)
@@ -59,6 +62,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
             raise unknown("io", io, get_args(Io))
         if isinstance(source, Checkpoint):
             self.catalog, self.origin = source.catalog, source.origin
+            self.conversion = source.conversion
             return
         self.catalog, self.origin = open_source(source, key, io)
         for partial in directories.partial_sets(self.origin.named) if whole else ():
@@ -71,14 +75,25 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
                     f"{earlier.names[row]!r}, and no index chooses. Name the file you mean"
                 )
 
-    @classmethod
-    def from_catalog(cls, catalog: Catalog, origin: Origin) -> Checkpoint:
-        checkpoint = cls.__new__(cls)
+    @staticmethod
+    def from_catalog(catalog: Catalog, origin: Origin) -> Checkpoint:
+        checkpoint = Checkpoint.__new__(Checkpoint)
         checkpoint.catalog, checkpoint.origin = catalog, origin
         return checkpoint
 
+    def altered(self, catalog: Catalog | None = None, **origin: Any) -> Checkpoint:
+        """With other tensors, or some fields of its origin replaced."""
+        tensors = self.catalog if catalog is None else catalog
+        checkpoint = self.from_catalog(tensors, replace(self.origin, **origin))
+        checkpoint.conversion = self.conversion
+        return checkpoint
+
+    def with_files(self, edits: Mapping[str, bytes | Path | None]) -> Checkpoint:
+        return self.altered(edits={**self.origin.edits, **edits})
+
     def __getitem__(self, name: str) -> torch.Tensor:
-        return load_tensors(self.catalog.select([name]))[name]
+        tensor = small_copy(self.catalog.tensor(name))
+        return load_tensors(self.catalog.select([name]))[name] if tensor is None else tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self.catalog.rows
@@ -126,6 +141,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     @cached_property
     def _places(self) -> list[object]:
+        if self.catalog.is_lazy:
+            return [*map(id, self.catalog.stores)]
         # Those of a legacy torch file are read into new memory each time that it is opened.
         if self.origin.files:
             return [file.stamp for file in self.origin.files if not file.path.endswith(".json")]
@@ -134,9 +151,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """The model's config.json, or an empty dict."""
-        if self.origin.config is not None or self.origin.directory is None:
-            return self.origin.config or {}
-        return read_json_object(self.origin.directory / "config.json")
+        return self.origin.settings("config.json")
 
 
 def check_key_found(checkpoints: Sequence[Checkpoint], key: str | None) -> None:
@@ -161,9 +176,7 @@ def open_all(
     check_input_count(len(sources))
     opened = [Checkpoint.among_others(source, key, io) for source in sources]
     check_key_found(opened, key)
-    for index, checkpoint in enumerate(opened):
-        if not checkpoint.origin.files:
-            checkpoint.origin = replace(
-                checkpoint.origin, label=f"input {index} ({checkpoint.label})"
-            )
-    return opened
+    return [
+        own if own.origin.files else own.altered(label=f"input {index} ({own.label})")
+        for index, own in enumerate(opened)
+    ]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckpt_fast.errors import file_errors
+from ckpt_fast.errors import listing
 from ckpt_fast.formats import directories
+from ckpt_fast.models import vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.storage.files import read_json_object
 from ckpt_fast.storage.listing import Listing, join
 
 # These say how a model was saved or is to be run, not what it is.
@@ -35,6 +35,23 @@ class Conflict(NamedTuple):
             ours, theirs = self.ours and "one", self.theirs and ("another" if self.ours else "one")
             return f"chat template: {ours or 'none'} against {theirs or 'none'}"
         return f"{self.file} {self.setting}: {self.ours!r:.60} against {self.theirs!r:.60}"
+
+
+def conflict_notes(model: Checkpoint, inputs: Sequence[Checkpoint], whose: str = "") -> list[str]:
+    """How the inputs differ from the model whose side files the output takes."""
+    notes: dict[str, str] = {}
+    whose = whose or f"the config and tokenizer of {model.label}"
+    for other in (other for other in inputs if other.origin != model.origin):
+        if found := conflicts(model, other):
+            details = listing([str(conflict) for conflict in found], 12)
+            notes.setdefault(
+                details,
+                f"the output takes {whose} (choose with like=, --like, or a recipe's "
+                f"tokenizer_source). Those of {other.label} differ:{details}",
+            )
+        if problem := vocabulary.disagreement(model, other):
+            notes.setdefault(problem.partition("disagree")[2], problem)
+    return list(notes.values())
 
 
 def conflicts(a: Checkpoint, b: Checkpoint) -> list[Conflict]:
@@ -66,16 +83,13 @@ def _other_configs(directory: Path) -> list[str]:
 
 
 def chat_template(checkpoint: Checkpoint) -> Any:
-    directory = checkpoint.origin.directory
-    if directory is not None and (path := directory / "chat_template.jinja").is_file():
-        with file_errors(path):
-            return path.read_text(encoding="utf-8-sig", errors="replace")
+    if text := checkpoint.origin.read("chat_template.jinja"):
+        return text.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     return _side_file(checkpoint, "tokenizer_config.json").get("chat_template")
 
 
 def _side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    directory = checkpoint.origin.directory
-    settings = read_json_object(directory / name) if directory else {}
+    settings = checkpoint.origin.settings(name)
     # Older schedulers leave out this default, and a model that predicts otherwise does not blend.
     if "beta_schedule" in settings:
         return {"prediction_type": "epsilon", **settings}

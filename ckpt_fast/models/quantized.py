@@ -6,19 +6,19 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Ints, Shape
-from ckpt_fast.engine.reading import Stored
-from ckpt_fast.engine.tables import Bytes
-from ckpt_fast.errors import MismatchError
-from ckpt_fast.models import embeddings
+from ckpt_fast.dtypes import Shape
+from ckpt_fast.errors import MismatchError, counted
+from ckpt_fast.models import configs
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.tensors.catalog import Catalog, Computed
+from ckpt_fast.storage.listing import join
+from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.tensors.expressions import Scaled
 
 _PACKED = re.compile(
     r"\.(qweight|qzeros|absmax|quant_map|quant_state\.\w+|SCB|weight_packed|weight_zero_point|W_q)$"
@@ -33,71 +33,8 @@ _LEFTOVERS = re.compile(
 _USUAL_BLOCK = (128, 128)
 
 
-class Input(NamedTuple):
-    """A checkpoint, as a blend reads it."""
-
-    checkpoint: Checkpoint
-    catalog: Catalog
-    default_dtypes: Ints  # what each tensor counts as when the output's dtype is worked out
-    scaled: int = 0  # how many fp8 tensors are read through their scales
-
-    @classmethod
-    def plain(cls, checkpoint: Checkpoint) -> Input:
-        return cls(checkpoint, checkpoint.catalog, checkpoint.catalog.dtypes)
-
-    @property
-    def label(self) -> str:
-        return self.checkpoint.label
-
-    def with_head(self, name: str) -> Input:
-        """With the tied head that its file leaves out, as a second name for the embedding."""
-        extended = embeddings.with_head(self.catalog, name)
-        sources = [self.catalog.rows[extended.ties.get(own, own)] for own in extended.names]
-        return self._replace(catalog=extended, default_dtypes=self.default_dtypes[sources])
-
-
-@dataclass(frozen=True)
-class Scaled(Computed):
-    """fp8 values times their scales, in fp32."""
-
-    values: Stored
-    scales: Stored
-    block: tuple[int, int]  # the rows and columns that share a scale
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * math.prod(self.values.shape)
-
-    @property
-    def sources(self) -> list[Any]:
-        return [self.values.store, self.scales.store]
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.values.stored_bytes + self.scales.stored_bytes
-
-    def fill(self, out: Bytes, offset: int, strict: bool) -> None:
-        flat, position = out.view(np.float32), offset // 4
-        self.values.read_into(flat, position, dtypes.F32)
-        scales = self.scales.to_numpy()
-        if scales.size == 1:
-            flat *= scales.item()
-            return
-        columns = self.values.shape[-1]
-        scales = scales.reshape(-1, -(-columns // self.block[1]))
-        while len(flat):  # the end of a row, whole rows, then the start of a row
-            row, column = divmod(position, columns)
-            width = min(columns - column, len(flat))
-            height = len(flat) // columns if width == columns else 1
-            factors = scales[np.arange(row, row + height) // self.block[0]]
-            if factors.shape[1] > 1:
-                factors = factors.repeat(self.block[1], axis=1)[:, column : column + width]
-            part = flat[: height * width].reshape(height, width)
-            part *= factors
-            flat, position = flat[part.size :], position + part.size
-
-
-def dequantized(checkpoint: Checkpoint) -> Input:
+def dequantized(checkpoint: Checkpoint) -> Checkpoint:
+    """With fp8 weights read through their scales, which are then no part of the model."""
     catalog = checkpoint.catalog
     suspect = (dtypes.BITS[catalog.dtypes] <= 8) | dtypes.IS_INTEGER[catalog.dtypes]
     names = [catalog.names[row] for row in np.flatnonzero(suspect)]
@@ -116,18 +53,42 @@ def dequantized(checkpoint: Checkpoint) -> Input:
     scales = {name: scale for name, scale in scale_names.items() if scale}
     fp8 = [name for name in names if catalog.dtype(catalog.rows[name]).kind == "float"]
     if not fp8:
-        return Input.plain(checkpoint)
+        return checkpoint
     used = set(scales.values())
     rest = [name for name in catalog.names if name not in used and not _LEFTOVERS.search(name)]
     _refuse_unknown_scales(checkpoint, fp8, rest)
     if not scales:
-        return Input.plain(checkpoint)
-    computed = {
-        name: (_scaled(checkpoint, name, scale), dtypes.F32) for name, scale in scales.items()
-    }
-    result = catalog.with_computed(computed).select(rest)
-    defaults = np.where([name in scales for name in rest], dtypes.BF16.code, result.dtypes)
-    return Input(checkpoint, result, defaults, len(scales))
+        return checkpoint
+    values = {name: _scaled(checkpoint, name, scale).tensor for name, scale in scales.items()}
+    return _unquantized(checkpoint.altered(catalog.with_tensors(values).select(rest)))
+
+
+def notes(model: Checkpoint) -> list[str]:
+    count = sum(type(store) is Scaled for store in model.catalog.stores)
+    return [f"read {counted(count, 'fp8 tensor')} of {model.label} through their scales"] * bool(
+        count
+    )
+
+
+def true_of(model: Checkpoint, output: Catalog) -> Checkpoint:
+    """The model, with no word of quantization unless the output has a matrix that may be codes."""
+    if "quantization_config" not in configs.text_part(model.config):
+        return model
+    narrow = ~dtypes.IS_FLOAT[output.dtypes] | (dtypes.BITS[output.dtypes] <= 8)
+    matrices = (output.shapes[row] for row in np.flatnonzero(narrow).tolist())
+    return model if any(len(shape) > 1 for shape in matrices) else _unquantized(model)
+
+
+def _unquantized(model: Checkpoint) -> Checkpoint:
+    metadata = {key: value for key, value in model.metadata.items() if "quantization" not in key}
+    model = model.altered(replace(model.catalog, metadata=metadata))
+    for folder in model.origin.stems or [""]:
+        model = configs.edited(
+            model,
+            lambda config: configs.without(config, "quantization_config"),
+            join(folder, "config.json"),
+        )
+    return model.with_files({"hf_quant_config.json": None})
 
 
 def _scale_name(catalog: Catalog, name: str) -> str | None:
@@ -153,7 +114,7 @@ def _refuse_unknown_scales(checkpoint: Checkpoint, fp8: list[str], rest: list[st
 
 
 def _scaled(checkpoint: Checkpoint, name: str, scale_name: str) -> Scaled:
-    values, scales = Stored.of(checkpoint.catalog, name), Stored.of(checkpoint.catalog, scale_name)
+    values, scales = checkpoint.catalog.tensor(name), checkpoint.catalog.tensor(scale_name)
     block = _block(values.shape, scales.shape, _configured_block(checkpoint.config))
     if block is None or scales.dtype.kind != "float":
         raise MismatchError(
@@ -161,11 +122,11 @@ def _scaled(checkpoint: Checkpoint, name: str, scale_name: str) -> Scaled:
             f"{list(scales.shape)}, scales {name!r}, {list(values.shape)}. Float scales per tensor, "
             "row or block are understood"
         )
-    return Scaled(values, scales, block)
+    return Scaled((values, scales), values.shape, dtypes.F32, block)
 
 
 def _configured_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
-    scheme = config.get("quantization_config")
+    scheme = configs.text_part(config).get("quantization_config")
     # compressed-tensors keeps the size a few levels down, under another name.
     found = re.search(r'"(?:weight_block_size|block_structure)": (\[[\d, ]*\])', json.dumps(scheme))
     size = json.loads(found[1]) if found else None

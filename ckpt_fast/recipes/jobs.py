@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpt_fast.arguments import number, numbers, whole_number
+from ckpt_fast.dtypes import float_dtype
 from ckpt_fast.errors import ArgumentError, CheckpointError, printable
-from ckpt_fast.formats.yaml_files import entries, fields, read_yaml
+from ckpt_fast.formats.yaml_files import entries, fields, read_documents, read_yaml
 from ckpt_fast.methods.curve import Curve
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.methods.linear import weighted_sum
-from ckpt_fast.models.checkpoint import check_input_count
-from ckpt_fast.recipes.recipe import inline_recipe, locate, recipe
-from ckpt_fast.sinks.outputs import numbered_paths
+from ckpt_fast.models.checkpoint import Checkpoint, check_input_count
+from ckpt_fast.recipes.recipe import blend_of, locate
+from ckpt_fast.sinks.outputs import form_of, numbered_paths
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import Io, PathLike
@@ -38,11 +41,11 @@ class Job(NamedTuple):
     blend: Blend
     output: str
     dtype: str | None
-    max_shard_size: str | int | None
+    max_shard_size: str | int
 
 
-def read_jobs(path: PathLike, io: Io = "auto") -> list[Job]:
-    """Every output of a job file, with its inputs opened and checked."""
+def read_jobs(path: PathLike, io: Io, dtype: str | None, max_shard_size: str) -> list[Job]:
+    """Every output of a job file, with its inputs opened and checked. The last two are defaults."""
     content = read_yaml(path)
     version = content.get("version") if isinstance(content, dict) else None
     if str(version) != str(JOBS_VERSION):
@@ -52,18 +55,43 @@ def read_jobs(path: PathLike, io: Io = "auto") -> list[Job]:
         )
     top = fields(content, "the job file", ["version", "jobs", *_SHARED])
     jobs: list[Job] = []
+    by_path: dict[str, Job] = {}
+    as_source = functools.cache(lambda place: _as_source(by_path[place]))
+
+    def find(name: str, folder: Path) -> str | Checkpoint:
+        """An earlier job's output is that job's result, and not what the path holds now."""
+        for place in (os.path.expanduser(name), folder / name):
+            if os.path.realpath(place) in by_path:
+                return as_source(os.path.realpath(place))
+            if os.path.exists(place):
+                break
+        return locate(name, folder)
+
     for index, entry in enumerate(entries(top.get("jobs"), "jobs"), start=1):
         try:
             kind, given = _kind(entry)
-            shared = [given.get(name, top.get(name)) for name in _SHARED]
+            shared = {"dtype": dtype, "max_shard_size": max_shard_size, **top, **given}
             blends, labels = zip(
-                *_results(kind, given, locations.local(path).parent, io, MAX_OUTPUTS - len(jobs))
+                *_results(
+                    kind, given, locations.local(path).parent, find, io, MAX_OUTPUTS - len(jobs)
+                )
             )
             paths = numbered_paths(str(given["output"]), labels)
         except CheckpointError as error:
             raise type(error)(f"job {index} of {path}: {error}") from None
-        jobs += [Job(blend, output, *shared) for blend, output in zip(blends, paths)]
+        for blend, output in zip(blends, paths):
+            jobs.append(Job(blend, output, shared["dtype"], shared["max_shard_size"]))
+            by_path[os.path.realpath(os.path.expanduser(output))] = jobs[-1]
     return jobs
+
+
+def _as_source(job: Job) -> Checkpoint:
+    result = job.blend.saved_as(None if job.dtype is None else float_dtype(job.dtype))
+    source = result.altered(label=job.output, name=os.path.basename(job.output.rstrip("/")))
+    # A single file has no config or tokenizer.
+    return (
+        source if form_of(job.output) == "directory" else source.altered(directory=None, edits={})
+    )
 
 
 def _kind(entry: Any) -> tuple[str, dict[str, Any]]:
@@ -77,22 +105,28 @@ def _kind(entry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _results(
-    kind: str, given: dict[str, Any], folder: Path, io: Io, room: int
+    kind: str,
+    given: dict[str, Any],
+    folder: Path,
+    find: Callable[[str, Path], str | Checkpoint],
+    io: Io,
+    room: int,
 ) -> Iterator[tuple[Blend, dict[str, float]]]:
     """Each result, with the fields that its output path may use. There is `room` for so many more."""
     _check_room(1, room)
     if kind == "recipe":
         source, seed = given[kind], given.get("seed", 0)
-        if isinstance(source, dict):
-            yield inline_recipe(source, folder, seed, io), {}
-        else:
-            yield recipe(_recipe_path(str(source), folder), seed=seed, io=io), {}
+        documents = source if isinstance(source, list) else [source]
+        if not isinstance(source, dict | list):
+            path = _recipe_path(str(source), folder)
+            documents, folder = read_documents(path), path.parent
+        yield blend_of(documents, lambda name: find(name, folder), seed, io), {}
         return
     check_input_count(len(listed := entries(given[kind], kind)))
     if odd := [name for name in listed if not isinstance(name, str) or not name]:
         raise ArgumentError(f"{odd[0]!r:.60} in {kind} is not a path or a Hub id")
-    sources = [locate(name, folder) for name in listed]
-    like = locate(str(given["like"]), folder) if "like" in given else None
+    sources = [find(name, folder) for name in listed]
+    like = find(str(given["like"]), folder) if "like" in given else None
     key, factors = given.get("key"), bool(number(given.get("factors", 0), "factors"))
     if kind == "sweep":
         beyond = bool(number(given.get("extrapolate", 0), "extrapolate"))

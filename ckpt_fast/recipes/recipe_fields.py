@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ from ckpt_fast.arguments import is_list, whole_number
 from ckpt_fast.dtypes import Dtype, float_dtype
 from ckpt_fast.errors import ArgumentError, warn
 from ckpt_fast.formats.yaml_files import entries, fields
-from ckpt_fast.methods.merge import METHODS, check_count, method_named, read_settings
-from ckpt_fast.methods.schedules import Rule, Schedule
+from ckpt_fast.methods.registry import METHODS, check_count, method_named, read_settings
+from ckpt_fast.recipes.spec import Settings
 
 _FIELDS = (
     *("merge_method", "models", "slices", "base_model", "parameters", "dtype", "out_dtype"),
@@ -20,36 +20,22 @@ _FIELDS = (
 
 _PARAMETERS = {key for method in METHODS.values() for key in (*method.per_model, *method.overall)}
 
-Settings = Mapping[str, Schedule]
 
-
-class Member(NamedTuple):
+class Entry(NamedTuple):
     model: str  # "path", "org/name@revision", or either with "+adapter"
-    layers: range | None
     settings: Settings
+    layers: range | None
 
 
-class _Draft(NamedTuple):
-    """A slice as it is written, before it is known which of its models is the base."""
-
-    members: list[Member]
+class Slice(NamedTuple):
+    entries: list[Entry]
     base: str | None
     settings: Settings
 
 
 @dataclass(frozen=True)
-class Slice:
-    base: Member | None  # None too for a method that uses no base
-    models: list[Member]
-    settings: Settings
-
-    @property
-    def members(self) -> list[Member]:
-        return self.models if self.base is None else [self.base, *self.models]
-
-
-@dataclass(frozen=True)
 class Recipe:
+    name: str | None  # by which the other documents of its file take it as a model
     method: str
     slices: list[Slice]  # one, with no layer ranges, for a recipe of `models`
     settings: Settings
@@ -60,12 +46,19 @@ class Recipe:
     chat_template: str | None
 
     @property
-    def models(self) -> list[str]:
-        return list(dict.fromkeys(member.model for part in self.slices for member in part.members))
+    def references(self) -> set[str]:
+        """Every name that may be a model's or an adapter's."""
+        names = [
+            self.template,
+            self.tokenizer,
+            self.chat_template,
+            *(part.base for part in self.slices),
+        ]
+        names += [entry.model for part in self.slices for entry in part.entries]
+        return {part for name in names if name for part in (name, *name.split("+"))}
 
 
-def parse_recipe(content: Any, canonical: Callable[[str], str]) -> Recipe:
-    """`canonical` gives one name for all the spellings of a model. It is asked last, as it opens them."""
+def parse_recipe(content: Any) -> Recipe:
     given = fields(content, "the recipe", _FIELDS, refused=["modules"])
     if "random_seed" in given:
         warn("random_seed has no effect in a recipe; pass seed= (--seed)")
@@ -80,10 +73,10 @@ def parse_recipe(content: Any, canonical: Callable[[str], str]) -> Recipe:
         members = [
             _member(name, entry, sliced=False) for entry in entries(given["models"], "models")
         ]
-        drafts = [_Draft(members, base, {})]
+        drafts = [Slice(members, base, {})]
     else:
         drafts = [_parse_slice(name, entry, base) for entry in entries(given["slices"], "slices")]
-        if not any(draft.members[0].layers for draft in drafts):
+        if not any(draft.entries[0].layers for draft in drafts):
             raise ArgumentError("every layer_range is empty; a range does not include its end")
     chat_template = given.get("chat_template")
     if chat_template is not None and not isinstance(chat_template, str):
@@ -92,25 +85,20 @@ def parse_recipe(content: Any, canonical: Callable[[str], str]) -> Recipe:
         )
     casts = [float_dtype(given[key]) if key in given else None for key in ("dtype", "out_dtype")]
     settings = _settings(name, given)
-    template = base or drafts[0].members[0].model
-    tokenizer = _tokenizer(given, template)
-    slices = []
-    for members, own_base, own_settings in drafts:
-        if own_base is None and members[1:]:
-            check_count(name, len(members), has_base=False)
-        members = [member._replace(model=canonical(member.model)) for member in members]
-        own_base = own_base and canonical(own_base)
-        listed = any(member.model == own_base for member in members)
-        if own_base and "models" in given and not listed and name != "passthrough":
-            # mergekit adds the base to the models. Linear has no weight for it, unless all have one.
-            weightless = name == "linear" and "weight" not in settings
-            members.append(
-                Member(own_base, None, {"weight": (Rule("*", (0.0,)),)} if weightless else {})
-            )
-        slices.append(_slice(name, members, own_base, own_settings))
-    tokenizer = tokenizer and canonical(tokenizer)
+    for part in drafts:
+        if part.base is None and part.entries[1:]:
+            check_count(name, len(part.entries), has_base=False)
+    template = base or drafts[0].entries[0].model
     return Recipe(
-        name, slices, settings, canonical(template), casts[0], casts[1], tokenizer, chat_template
+        name=str(given["name"]) if "name" in given else None,
+        method=name,
+        slices=drafts,
+        settings=settings,
+        template=template,
+        dtype=casts[0],
+        out_dtype=casts[1],
+        tokenizer=_tokenizer(given, template),
+        chat_template=chat_template,
     )
 
 
@@ -144,52 +132,35 @@ def _settings(name: str, given: Mapping[str, Any], of_model: bool = False) -> Se
     return read_settings(name, {key: value for key, value in parameters.items() if key not in idle})
 
 
-def _member(name: str, entry: Any, sliced: bool) -> Member:
+def _member(name: str, entry: Any, sliced: bool) -> Entry:
     known = ["model", "parameters", "layer_range"]
     given = fields({"model": entry} if isinstance(entry, str) else entry, "a model's entry", known)
     model, settings = _reference(given.get("model")), _settings(name, given, of_model=True)
     if not sliced:
         if "layer_range" in given:
             warn("layer_range has no effect under `models`; use `slices`")
-        return Member(model, None, settings)
+        return Entry(model, settings, None)
     bounds = given.get("layer_range")
     if not isinstance(bounds, list) or len(bounds) != 2:
         raise ArgumentError(f"the slice of {model} needs a layer_range such as [0, 16]")
     layers = range(*(whole_number(bound, "each end of layer_range", 0, 10**6) for bound in bounds))
     if layers.stop < layers.start:
         raise ArgumentError(f"the layer_range {bounds} of {model} runs backwards")
-    return Member(model, layers, settings)
+    return Entry(model, settings, layers)
 
 
-def _parse_slice(name: str, entry: Any, base: str | None) -> _Draft:
+def _parse_slice(name: str, entry: Any, base: str | None) -> Slice:
     given = fields(entry, "a slice", ["sources", "base_model", "parameters"])
     members = [
         _member(name, source, sliced=True) for source in entries(given.get("sources"), "sources")
     ]
     if len({len(member.layers or ()) for member in members}) > 1:
         raise ArgumentError("the sources of one slice must have layer ranges of one length")
-    return _Draft(
+    return Slice(
         members,
         _reference(given["base_model"]) if "base_model" in given else base,
         _settings(name, given),
     )
-
-
-def _slice(name: str, members: list[Member], base: str | None, settings: Settings) -> Slice:
-    own = None
-    if base is not None and METHODS[name].base != "none":
-        own = next((member for member in members if member.model == base), None)
-        if own is None and len(members) > 1:
-            raise ArgumentError(f"the base model {base} must be among the sources of each slice")
-    models = [member for member in members if member is not own]
-    # A slice with one source is a copy, whatever the method.
-    if (
-        len(members) > 1
-        or members[0].layers is None
-        or (own is None and METHODS[name].base == "required" and name != "slerp")
-    ):
-        check_count(name, len(models), own is not None)
-    return Slice(own, models, settings)
 
 
 def _tokenizer(given: Mapping[str, Any], template: str) -> str | None:

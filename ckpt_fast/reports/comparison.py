@@ -11,17 +11,13 @@ import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Floats
-from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.plan import line_up
-from ckpt_fast.engine.reading import first_difference
-from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.statistics import Surveyor
+from ckpt_fast.engine.reading import first_difference, statistics_of
 from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing, printable
-from ckpt_fast.methods.schedules import layer_of
-from ckpt_fast.models import alignment, embeddings
-from ckpt_fast.models.alignment import Pairing
+from ckpt_fast.models import alignment, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.models.conflicts import conflicts
+from ckpt_fast.models.layers import layer_of
+from ckpt_fast.models.pairing import Pairing, pair_up
 from ckpt_fast.storage.files import Io, PathLike
 
 # Fine-tunes of one base lie near 1, and separately trained models near 0.
@@ -139,14 +135,14 @@ def diff(sources: Sequence[Source], *, key: str | None = None, io: Io = "auto") 
 
 def _compare(first: Checkpoint, other: Checkpoint) -> Comparison:
     result = Comparison(first.label, other.label, conflicts=[*map(str, conflicts(first, other))])
-    if problem := embeddings.disagreement(first, other):
+    if problem := vocabulary.disagreement(first, other):
         result.conflicts.append(problem)
     try:
         alignment.refuse_adapters([first, other])
     except MismatchError as error:
         result.blockers.append(str(error))
     try:
-        pairings, _ = alignment.pair_up([first, other], None)
+        pairings = pair_up([first, other], None)
     except MismatchError as error:
         result.blockers.append(str(error))
         return result
@@ -179,10 +175,9 @@ def _measure(pairing: Pairing, result: Comparison) -> None:
     )
     rows = np.flatnonzero(usable)
     shared = ours.take(rows.tolist())
-    layout = line_up(shared, [ours, theirs], [rows, pairing.rows[rows]], [])
-    surveyor = Surveyor(Host(layout.stores, Settings(streaming=True)))
-    gram = surveyor.statistics(layout.inputs, layout.lengths).gram(relative=True)
-    layout.check_files()
+    gram = statistics_of([shared, theirs.take(pairing.rows[rows].tolist())]).gram(relative=True)
+    ours.check_files()
+    theirs.check_files()
     sums = np.column_stack([gram[:, 0, 0], gram[:, 0, 1], gram[:, 1, 1]])
     result.tensors = {name: Distance.of(row) for name, row in zip(shared.names, sums)}
 

@@ -6,15 +6,17 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ckpt_fast.dropin.hashing import hash_model_file, hash_state_dict_keys
-from ckpt_fast.engine.reading import ByteReader
+from ckpt_fast.engine.reading import ByteReader, load_tensors
 from ckpt_fast.engine.settings import thread_count
 from ckpt_fast.errors import needs_extra
 from ckpt_fast.formats.safetensors_header import data_start
+from ckpt_fast.formats.state_dicts import catalog_of_tensors
 from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.storage.files import Io, SourceFile, kind_of
 from ckpt_fast.tensors.catalog import Catalog
@@ -33,7 +35,7 @@ def hashes(
     from concurrent.futures import ThreadPoolExecutor
 
     checkpoint = Checkpoint(source, key, io=io)
-    files = checkpoint.origin.files
+    files = () if checkpoint.catalog.is_lazy else checkpoint.origin.files
     whole_file = isinstance(source, str | os.PathLike) and len(files) == 1 and key is None
     found = {
         "keys": hash_model_file(files[0].path) if whole_file else hash_state_dict_keys(checkpoint)
@@ -81,9 +83,8 @@ def content_hash(source: Source) -> str:
 
     catalog = Checkpoint(source).catalog
     catalog.check_files()
-    reader = ByteReader(catalog.stores)
 
-    def work(pieces: list[tuple[bytes, int, int, int]]) -> bytes:
+    def work(reader: ByteReader, pieces: list[tuple[bytes, int, int, int]]) -> bytes:
         return b"".join(
             heading + (hashlib.sha256(reader.read(store, offset, size)).digest() if size else b"")
             for heading, store, offset, size in pieces
@@ -91,10 +92,17 @@ def content_hash(source: Source) -> str:
 
     digest = hashlib.sha256(_CONTENT_TAG)
     with ThreadPoolExecutor(thread_count()) as pool:
-        for part in pool.map(work, _tasks(catalog)):
-            digest.update(part)
+        for own in _in_memory(catalog) if catalog.is_lazy else [catalog]:
+            for part in pool.map(partial(work, ByteReader(own.stores)), _tasks(own)):
+                digest.update(part)
     catalog.check_files()
     return digest.hexdigest()
+
+
+def _in_memory(catalog: Catalog) -> Iterator[Catalog]:
+    """The tensors of a blend, one at a time, in the order in which they are hashed."""
+    for name in sorted(catalog.names, key=str.encode):
+        yield catalog_of_tensors(load_tensors(catalog.select([name])), "the blend")
 
 
 def _tasks(catalog: Catalog) -> Iterator[list[tuple[bytes, int, int, int]]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpt_fast.dtypes import Floats
 from ckpt_fast.errors import ArgumentError, file_errors, needs_extra, printable
-from ckpt_fast.methods.schedules import layer_of
+from ckpt_fast.models.layers import layer_of
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import PathLike
 

@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.engine import tables
-from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.reading import Stored
-from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.statistics import Surveyor
+from ckpt_fast.engine.reading import read_into, statistics_of
 from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.storage.files import Io
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.tensors.catalog import Catalog, Stored
 
 STATISTICS = ("min", "max", "mean", "norm", "nans", "infs")
 
@@ -56,7 +52,8 @@ def inspect(
         for tensor, found in zip(tensors, _statistics(catalog)):
             tensor.update(zip(STATISTICS, found))
     distinct = [tensor for tensor in tensors if tensor["name"] not in catalog.ties]
-    shards = [file for file in checkpoint.origin.files if not file.path.endswith(".index.json")]
+    files = () if catalog.is_lazy else checkpoint.origin.files
+    shards = [file for file in files if not file.path.endswith(".index.json")]
     root = checkpoint.origin.directory
     return {
         "source": checkpoint.label,
@@ -97,15 +94,12 @@ def _totals(tensors: Iterable[tuple[str, dict[str, Any]]]) -> dict[str, dict[str
 def _statistics(catalog: Catalog) -> list[tuple[float | None, ...]]:
     results: list[tuple[float | None, ...]] = [(None,) * len(STATISTICS)] * len(catalog)
     floats = np.flatnonzero(dtypes.IS_FLOAT[catalog.dtypes])
-    surveyor = Surveyor(Host(catalog.stores, Settings(streaming=True)))
-    summary = surveyor.statistics(
-        tables.operands_of(catalog)[floats, None], catalog.counts[floats]
-    ).summary()
+    summary = statistics_of([catalog.take(floats.tolist())]).summary()
     for row, (least, most, total, squares, nans, finite) in zip(floats.tolist(), summary.tolist()):
         spread = (least, most, total / finite) if finite else (None, None, None)
         results[row] = (*spread, math.sqrt(squares), nans, int(catalog.counts[row]) - nans - finite)
     for row in np.flatnonzero(dtypes.IS_INTEGER[catalog.dtypes] & (catalog.counts > 0)).tolist():
-        results[row] = _integer_statistics(Stored.of(catalog, catalog.names[row]))
+        results[row] = _integer_statistics(catalog.tensor(catalog.names[row]))
     catalog.check_files()
     return results
 
@@ -114,7 +108,7 @@ def _integer_statistics(tensor: Stored) -> tuple[float, ...]:
     count, blocks = math.prod(tensor.shape), []
     for start in range(0, count, _INTEGER_BLOCK):
         values = np.empty(min(_INTEGER_BLOCK, count - start), str(tensor.dtype))
-        tensor.read_into(values, start * values.itemsize, None)
+        read_into(tensor, values, start * values.itemsize, None)
         wide = values.astype(np.float64)
         blocks.append((int(values.min()), int(values.max()), float(wide.sum()), float(wide @ wide)))
     least, most, totals, squares = zip(*blocks)

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpt_fast.dropin.interpolate import bspline_interpolate_states
 from ckpt_fast.dtypes import ALL, IS_FLOAT, Dtype
+from ckpt_fast.engine.reading import load_tensors
 from ckpt_fast.errors import ArgumentError, WorkerError
 from ckpt_fast.formats.sources import local_path
 from ckpt_fast.methods.curve import fit
 from ckpt_fast.models.alignment import align_exactly
-from ckpt_fast.models.checkpoint import Checkpoint, open_all
-from ckpt_fast.sinks.loading import load_tensors
+from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.storage.files import kind_of
 
 if TYPE_CHECKING:
@@ -51,14 +51,17 @@ def compare(
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
     paths = [str(local_path(source)) for source in sources]
-    layout = align_exactly(open_all(paths)).layout
-    if len(paths) < 2 or not 0 <= t <= 1 or not IS_FLOAT[layout.dtypes].any():
+    plan = align_exactly(paths)
+    if len(paths) < 2 or not 0 <= t <= 1 or not IS_FLOAT[plan.tensors.dtypes].any():
         raise ArgumentError(
             "a comparison needs two or more checkpoints with floats, and t from 0 to 1"
         )
     at = [index / (len(paths) - 1) for index in range(len(paths))]
     weights = fit(at, order, len(paths)).weights(t)
-    dtype = dtype or ALL[layout.dtypes[(layout.lengths * IS_FLOAT[layout.dtypes]).argmax()]]
+    dtype = (
+        dtype
+        or ALL[plan.tensors.dtypes[(plan.tensors.counts * IS_FLOAT[plan.tensors.dtypes]).argmax()]]
+    )
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the plain path's best setting
     timings = []
     for name in ("ckpt_fast", "plain"):

@@ -8,74 +8,102 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ckpt_fast.dtypes import Dtype
-from ckpt_fast.engine import tables
+from ckpt_fast import dtypes
+from ckpt_fast.dtypes import Dtype, Ints
+from ckpt_fast.engine import memory, tables
 from ckpt_fast.engine.backends import device_errors, resolve_device
-from ckpt_fast.engine.lowering import Task, execute
-from ckpt_fast.engine.memory import new_tensors
-from ckpt_fast.engine.plan import Layout, Plan, copy_plan
+from ckpt_fast.engine.plan import Plan
+from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.engine.tasks import Pieces, Task, tasks_of, turns_of
+from ckpt_fast.models.conversions import Conversion
+from ckpt_fast.sinks.placing import route
+from ckpt_fast.tensors.catalog import Catalog, catalog_of
 
 if TYPE_CHECKING:
     import torch
 
 
 def state_dicts(
-    models: Sequence[tuple[Sequence[Plan], Dtype | None]], settings: Settings
+    results: Sequence[tuple[Catalog, Ints, Conversion | None]], settings: Settings
 ) -> list[dict[str, torch.Tensor]]:
-    """One dict for each model, which is some plans and the dtype to give their floats."""
+    """One dict for each result, in some dtypes. One that is of a live model is laid out as that is."""
     device = resolve_device(settings.device)
-    results: list[dict[str, torch.Tensor]] = []
+    states, tasks = [], []
     tensors: list[torch.Tensor] = []
-    tasks = []
-    with device_errors(device):
-        for plans, dtype in models:
-            results.append({})
-            for plan in plans:
-                layout, ties = plan.layout, plan.ties()
-                rows, names, shapes = np.arange(len(layout)), layout.names, layout.shapes
-                if ties:
-                    rows = rows[[name not in ties for name in names]]
-                    names, shapes = [names[row] for row in rows], [shapes[row] for row in rows]
-                codes = layout.output_dtypes(dtype)
-                new = new_tensors(shapes, codes[rows], layout.output_sizes(codes)[rows], device)
-                outputs = tables.operands(len(tensors) + np.arange(len(rows)), 0, codes[rows])
-                tasks.append(Task(plan, rows, outputs))
-                tensors += new
-                made = dict(zip(names, new))
-                if ties:
-                    made = {name: made[ties.get(name, name)] for name in layout.names}
-                results[-1].update(made)
-        if device.type != "meta":
-            execute(tasks, tensors, replace(settings, device=device))
-    return results
+    for (result, codes, conversion), turns in zip(results, turns_of([own[0] for own in results])):
+        live = conversion and _as_live(result, codes, conversion)
+        with device_errors(device):
+            state, new, rows = memory.new_state(
+                live or result, live.dtypes if live else codes, device
+            )
+        if live and conversion:
+            filled = {name: name for name in result.names if not _is_second(name, live, conversion)}
+            placement = route(result, filled, live, conversion, turns)
+            own, new = placement.tasks, placement.outputs(state)
+        else:
+            outputs = tables.operands(np.arange(len(rows)), 0, codes[rows])
+            own = tasks_of(result, Pieces.whole(result, rows, outputs, turns))
+        for task in own:
+            task.pieces.outputs["store"] += len(tensors)
+        states.append(state)
+        tasks += own
+        tensors += new
+    if device.type != "meta":
+        execute(tasks, tensors, replace(settings, device=device))
+    return states
+
+
+def _as_live(result: Catalog, codes: Ints, conversion: Conversion) -> Catalog | None:
+    """The names, shapes, dtypes and ties in memory; None if the result no longer has all the parts."""
+    parts = conversion.parts
+    if any(name not in result.rows or result.shape(name) != parts[name].shape for name in parts):
+        return None
+    tensors, renamed = {}, {}
+    for name, shape, code in zip(result.names, result.shapes, codes.tolist()):
+        sources = parts[name].sources if name in parts else [name]
+        for own in sources:
+            tensors[own] = (
+                own,
+                conversion.live.get(own, shape),
+                dtypes.ALL[code],
+                result.stores[0],
+                0,
+            )
+        if tensors[sources[0]][1] == shape:
+            renamed[name] = sources[0]
+    ties = {renamed[a]: renamed[b] for a, b in result.ties.items() if a in renamed and b in renamed}
+    return catalog_of(list(tensors.values()), ties)
+
+
+def _is_second(name: str, live: Catalog, conversion: Conversion) -> bool:
+    return (conversion.parts[name].sources[0] if name in conversion.parts else name) in live.ties
+
+
+def point(
+    plan: Plan, weights: Sequence[float], dtype: Dtype | None, settings: Settings
+) -> dict[str, torch.Tensor]:
+    result = plan.weighted(np.array([weights])).catalog()
+    return state_dicts([(result, result.cast(dtype), None)], settings)[0]
 
 
 def stacked(
-    layout: Layout, weights: Sequence[Sequence[float]], dtype: Dtype, settings: Settings
+    plan: Plan, weights: Sequence[Sequence[float]], dtype: Dtype, settings: Settings
 ) -> dict[str, torch.Tensor]:
     """One dict whose tensors have a leading axis, with an entry for each row of weights."""
-    device = resolve_device(settings.device)
-    codes, rows = layout.output_dtypes(dtype), np.arange(len(layout))
-    sizes = layout.output_sizes(codes)
+    device, own = resolve_device(settings.device), plan.tensors
+    codes, rows = own.cast(dtype), np.arange(len(own))
+    sizes = own.counts * dtypes.BITS[codes] // 8
     tasks = [
-        Task(Plan(layout, np.array([row])), rows, tables.operands(rows, entry * sizes, codes))
-        for entry, row in enumerate(weights)
+        Task(
+            plan.weighted(np.array([row])),
+            Pieces.whole(own, rows, tables.operands(rows, n * sizes, codes)),
+        )
+        for n, row in enumerate(weights)
     ]
     with device_errors(device):
-        shapes = [(len(weights), *shape) for shape in layout.shapes]
-        tensors = new_tensors(shapes, codes, len(weights) * sizes, device)
-        if device.type != "meta":
-            execute(tasks, tensors, replace(settings, device=device))
-    return dict(zip(layout.names, tensors))
-
-
-def load_tensors(
-    catalog: Catalog,
-    dtype: Dtype | None = None,
-    settings: Settings | None = None,
-    label: str = "the checkpoint",
-) -> dict[str, torch.Tensor]:
-    """Copies of a catalog's tensors; by default, on the CPU."""
-    return state_dicts([([copy_plan(catalog, label)], dtype)], settings or Settings(route="cpu"))[0]
+        shapes = [(len(weights), *shape) for shape in own.shapes]
+        tensors = memory.new_tensors(shapes, codes, len(weights) * sizes, device)
+    if device.type != "meta":
+        execute(tasks, tensors, replace(settings, device=device))
+    return dict(zip(own.names, tensors))

@@ -5,39 +5,24 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Dtype, Ints
+from ckpt_fast.dtypes import Dtype, DtypeLike, Ints, float_dtype
 from ckpt_fast.engine import tables
-from ckpt_fast.engine.lowering import Task
-from ckpt_fast.engine.plan import Layout, Plan
+from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
 from ckpt_fast.formats import directories, shards, side_files
 from ckpt_fast.formats.shards import Shard
-from ckpt_fast.models import embeddings
-from ckpt_fast.models.template import Template
+from ckpt_fast.models import closing, ties
+from ckpt_fast.models.closing import Result
+from ckpt_fast.sizes import parse_size
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import PathLike, SourceFile
-
-
-@dataclass(frozen=True)
-class Model:
-    """One result, not yet computed. Its tensors are those of its plans, in order."""
-
-    plans: tuple[Plan, ...]
-    template: Template
-    recipe: Mapping[str, Any]  # saved in the metadata
-    dtype: Dtype | None = None  # of its floats, unless the sink is given another
-    # Told the dtype that a sink is about to use, so that it can warn of what that would lose.
-    review: Callable[[Dtype | None], None] | None = None
-    # Written into one of its own inputs, it first copies that, since a curve has other points.
-    keeps_inputs: bool = False
+from ckpt_fast.tensors.catalog import files_under
 
 
 class Arrangement(NamedTuple):
@@ -46,18 +31,12 @@ class Arrangement(NamedTuple):
     codes: Ints  # the dtype of each tensor
     shards: list[Shard]  # none for a torch file
     indexes: dict[str, bytes]
-
-
-class Request(NamedTuple):
-    model: Model
-    path: PathLike
-    dtype: Dtype | None
-    max_shard_bytes: int
+    side_files: dict[str, bytes | Path]
 
 
 @dataclass(frozen=True)
 class Output:
-    model: Model
+    result: Result
     path: Path
     is_file: bool
     dtype: Dtype | None
@@ -69,12 +48,14 @@ class Output:
     def shards(self) -> list[Shard]:
         return self.arrangement.shards
 
+    @functools.cached_property
+    def read(self) -> list[SourceFile]:
+        """The files that its tensors are made from."""
+        return files_under(self.result.tensors.stores)
+
     @property
     def inputs(self) -> list[SourceFile]:
-        own = self.model.template.model.origin.files
-        return list(
-            dict.fromkeys([*own, *(f for plan in self.model.plans for f in plan.layout.files)])
-        )
+        return list(dict.fromkeys([*self.result.model.origin.files, *self.read]))
 
     @property
     def is_torch(self) -> bool:
@@ -99,21 +80,19 @@ class Output:
         sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in small}
         sizes.update((self.name_of(shard), self.size_of(shard)) for shard in self.shards)
         if self.is_torch:
-            counts = [np.prod(shape) for plan in self.model.plans for shape in plan.layout.shapes]
-            sizes[self.path.name] = int(np.dot(counts, dtypes.BITS[self.arrangement.codes])) // 8
+            bits = self.result.tensors.counts @ dtypes.BITS[self.arrangement.codes]
+            sizes[self.path.name] = int(bits) // 8
         return {name: sizes[name] for name in self.file_names()}
 
-    def tasks(self, shard: Shard) -> list[Task]:
+    def tasks(self, shard: Shard, turns: Ints) -> list[Task]:
         """What fills a shard, which is store 0 of the tasks' outputs."""
-        places, offsets = shard.tensors, shard.offsets + (self.size_of(shard) - shard.data_size)
-        tasks, first = [], 0
-        for plan in self.model.plans:
-            own = (places >= first) & (places < first + len(plan.layout))
-            if own.any():
-                outputs = tables.operands(0, offsets[own], self.arrangement.codes[places[own]])
-                tasks.append(Task(plan, places[own] - first, outputs))
-            first += len(plan.layout)
-        return tasks
+        tensors, offsets = (
+            self.result.tensors,
+            shard.offsets + self.size_of(shard) - shard.data_size,
+        )
+        outputs = tables.operands(0, offsets, self.arrangement.codes[shard.tensors])
+        tasks = tasks_of(tensors, Pieces.whole(tensors, shard.tensors, outputs, turns))
+        return [task for task in tasks if len(task.pieces.rows)]
 
 
 def output_path(path: PathLike) -> Path:
@@ -151,94 +130,64 @@ def numbered_paths(pattern: str, fields: Sequence[Mapping[str, float]]) -> list[
     return paths
 
 
-def lay_out(requests: Iterable[Request]) -> list[Output]:
+def form_of(location: PathLike) -> str:
     """A path with a weights suffix is one file; any other is a model directory."""
-    arrange, outputs = functools.cache(_arrange), []
-    side_files_of: dict[object, dict[str, bytes | Path]] = {}  # the outputs of a sweep share theirs
-    for model, location, dtype, limit in requests:
-        path, layouts = output_path(location), tuple(plan.layout for plan in model.plans)
-        suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
-        if suffix in (".gguf", ".onnx", ".h5", ".npz", ".safetensor"):
-            raise ArgumentError(
-                f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
-            )
-        metadata = model.template.metadata(model.recipe)
-        if suffix in directories.TORCH_SUFFIXES + directories.SAFETENSORS_SUFFIXES:
-            form = "torch" if suffix in directories.TORCH_SUFFIXES else "file"
-            outputs.append(
-                Output(model, path, True, dtype, arrange(layouts, dtype, form), metadata, {})
-            )
-            continue
-        template = replace(model.template, untie=True) if _unties(model) else model.template
-        # transformers writes a tied head once, and ties it again on loading.
-        ties = (
-            [pair for plan in model.plans for pair in plan.ties().items()]
-            if template.ties_head
-            else []
+    path = Path(location)
+    suffix = "" if os.fspath(location).endswith(os.sep) else path.suffix.lower()
+    if suffix in (".gguf", ".onnx", ".h5", ".npz", ".safetensor"):
+        raise ArgumentError(
+            f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
         )
-        heads = frozenset(
-            name
-            for name, first in ties
-            if embeddings.is_head(name) and embeddings.is_embedding(first)
+    if suffix in directories.TORCH_SUFFIXES:
+        return "torch"
+    return "file" if suffix in directories.SAFETENSORS_SUFFIXES else "directory"
+
+
+def lay_out(
+    requests: Iterable[tuple[Result, PathLike, DtypeLike | None, int | str]],
+) -> list[Output]:
+    """From each result with its path, its dtype and the size of its shards."""
+    outputs = []
+    arrangements: dict[object, Arrangement] = {}
+    for result, location, asked, shard_size in requests:
+        dtype, limit = result.dtype if asked is None else float_dtype(asked), parse_size(shard_size)
+        result.review(dtype)
+        path, form, own = output_path(location), form_of(location), result.tensors
+        key = (
+            id(own.dtypes),
+            id(result.model.catalog),
+            *result.model.origin.edits.items(),
+            *own.ties,
+            dtype,
+            form,
+            limit,
         )
-        arrangement = arrange(
-            layouts, dtype, "directory", heads, tuple(template.model.origin.stems.items()), limit
-        )
-        new_dtype = dtype or _changed_dtype(model, arrangement.codes)
-        if (shared := (model.template, template.untie, new_dtype)) not in side_files_of:
-            with file_errors(template.model.label):
-                side_files_of[shared] = template.side_files(new_dtype)
+        if key not in arrangements:
+            arrangements[key] = _arrange(result, dtype, form, limit)
         # No loader reads a README or a picture, so those that the output has are left as they are.
-        own = {
+        files = {
             name: content
-            for name, content in side_files_of[shared].items()
-            if not (
-                directories.matches(os.path.basename(name), side_files.DOCUMENTS)
-                and os.path.lexists(path / name)
-            )
+            for name, content in arrangements[key].side_files.items()
+            if not directories.matches(os.path.basename(name), side_files.DOCUMENTS)
+            or not os.path.lexists(path / name)
         }
-        outputs.append(Output(model, path, False, dtype, arrangement, metadata, own))
+        is_file, metadata = form != "directory", result.saved_metadata()
+        outputs.append(Output(result, path, is_file, dtype, arrangements[key], metadata, files))
     return outputs
 
 
-def _arrange(
-    layouts: tuple[Layout, ...],
-    dtype: Dtype | None,
-    form: str,
-    left_out: frozenset[str] = frozenset(),
-    stems: tuple[tuple[str, str], ...] = (),
-    limit: int = 0,
-) -> Arrangement:
-    codes = np.concatenate([layout.output_dtypes(dtype) for layout in layouts])
-    described = (pair for layout in layouts for pair in zip(layout.names, layout.shapes))
+def _arrange(result: Result, dtype: Dtype | None, form: str, limit: int) -> Arrangement:
+    own, codes = result.tensors, result.saved_dtypes(dtype)
+    left_out = ties.made_on_loading(result.model, own) if form == "directory" else frozenset()
     tensors = {
-        place: (name, shape, dtypes.ALL[code])
-        for place, ((name, shape), code) in enumerate(zip(described, codes.tolist()))
+        row: (name, shape, dtypes.ALL[code])
+        for row, (name, shape, code) in enumerate(zip(own.names, own.shapes, codes.tolist()))
         if name not in left_out
     }
-    if form == "directory":
-        return Arrangement(codes, *shards.directory(tensors, dict(stems), limit))
-    return Arrangement(codes, [] if form == "torch" else [shards.single_file("", tensors)], {})
-
-
-def _unties(model: Model) -> bool:
-    """Whether the head was tied in every input, but is given other settings than the embedding."""
-    return model.template.ties_head and any(
-        embeddings.is_head(name) and name not in plan.ties()
-        for plan in model.plans
-        for name in plan.layout.ties
-    )
-
-
-def _changed_dtype(model: Model, codes: Ints) -> Dtype | None:
-    """The dtype of most of the output's floats, if most of the template's have another."""
-    own = model.template.model.catalog
-    lengths = np.concatenate([plan.layout.lengths for plan in model.plans])
-    before, after = _commonest_float(own.dtypes, own.counts), _commonest_float(codes, lengths)
-    # A module may have been cast since its config was written.
-    return after if after is not before or not model.template.model.origin.files else None
-
-
-def _commonest_float(codes: Ints, counts: Ints) -> Dtype:
-    totals = np.bincount(codes, counts, len(dtypes.ALL))
-    return dtypes.ALL[int(totals[: len(dtypes.FLOATS)].argmax())]
+    if form != "directory":
+        return Arrangement(
+            codes, [] if form == "torch" else [shards.single_file("", tensors)], {}, {}
+        )
+    with file_errors(result.model.label):
+        files = closing.files_of(result.described(codes, dtype))
+    return Arrangement(codes, *shards.directory(tensors, result.model.origin.stems, limit), files)

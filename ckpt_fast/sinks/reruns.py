@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import pickle
-from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +17,27 @@ from ckpt_fast.errors import OutputExistsError
 from ckpt_fast.sinks.outputs import Output
 from ckpt_fast.storage import publish
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Catalog, Expression, everything_under, reads_only_files
+from ckpt_fast.tensors.expressions import Called
 from ckpt_fast.version import VERSION
 
 
-def _digest(*facts: object) -> str:
+class _Pickler(pickle.Pickler):
+    known: dict[int, str]  # the digests of expressions, which many others may read
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Catalog | Expression):
+            return NotImplemented
+        if id(value) not in self.known:  # of its fields, and not of what it has cached
+            own = (getattr(value, field.name) for field in fields(value))  # type: ignore[arg-type]
+            self.known[id(value)] = _digest(type(value).__name__, *own, known=self.known)
+        return str, (self.known[id(value)],)
+
+
+def _digest(*facts: object, known: dict[int, str] | None = None) -> str:
     digest = hashlib.sha256()
-    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler = _Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.known = {} if known is None else known
     pickler.fast = True  # by value alone, whichever objects happen to be shared
     pickler.dump((VERSION, *facts))
     return digest.hexdigest()
@@ -31,12 +47,13 @@ class Run:
     """The saving of one output."""
 
     def __init__(self, output: Output, check_finite: bool, resumable: bool) -> None:
-        self.output, plans = output, output.model.plans
-        # Of all that decides the shards' bytes; None if some of that is only in memory.
+        self.output, tensors = output, output.result.tensors
+        under = everything_under(tensors.stores)
+        # Of all that decides the shards' bytes. That cannot be known of what is only in memory, nor
+        # of a function, whose result may depend on anything.
         self._fingerprint = None
-        if all(plan.layout.reads_only_files() for plan in plans):
-            with suppress(pickle.PicklingError, AttributeError):  # a user's own solver
-                self._fingerprint = _digest(check_finite, output.metadata, output.shards, plans)
+        if reads_only_files(under) and not any(isinstance(store, Called) for store in under):
+            self._fingerprint = _digest(check_finite, output.metadata, output.shards, tensors)
         self.resumed_by = self._fingerprint if resumable else None
         # A new output cannot be among its own inputs, which spares a large batch the looking.
         inside = (
@@ -52,10 +69,10 @@ class Run:
         # What the run was asked to do. In place, that must read the same once the inputs are replaced.
         self.intent = (
             _digest(
-                sorted(output.model.recipe.items()),
+                sorted(output.result.recipe.items()),
                 [check_finite, str(output.dtype), *(shard.name for shard in output.shards)],
                 [file.stamp for file in output.inputs if file not in inside],
-                [_outline(plan, inside) for plan in plans],
+                [_outline(plan, inside) for plan in under if isinstance(plan, Plan)],
             )
             if inside
             else _digest(self._fingerprint, str(output.dtype), copied)
@@ -82,9 +99,6 @@ class Run:
 
 def _outline(plan: Plan, inside: set[SourceFile]) -> list[bytes]:
     """The numbers of a plan and where it reads other files, in no order, since a save may reorder tensors."""
-    layout = plan.layout
-    outside = [isinstance(store, SourceFile) and store not in inside for store in layout.stores]
-    offsets = layout.inputs["offset"][
-        np.append(outside, False).astype(bool)[layout.inputs["store"]]
-    ]
+    outside = [isinstance(store, SourceFile) and store not in inside for store in plan.stores]
+    offsets = plan.inputs["offset"][np.append(outside, False).astype(bool)[plan.inputs["store"]]]
     return [np.unique(x).tobytes() for x in (offsets, plan.weights, *plan.parameters.values())]

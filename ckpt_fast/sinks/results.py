@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ckpt_fast.dtypes import Dtype, DtypeLike, Floats, float_dtype
+from ckpt_fast import dtypes
+from ckpt_fast.dtypes import Dtype, DtypeLike, float_dtype
 from ckpt_fast.engine.plan import Plan
 from ckpt_fast.engine.settings import DEFAULT_MEMORY, DeviceLike, Route, Settings
-from ckpt_fast.errors import ArgumentError
+from ckpt_fast.errors import ArgumentError, counted, listing, warn
+from ckpt_fast.formats.state_dicts import identity
 from ckpt_fast.models.alignment import Alignment
-from ckpt_fast.sinks import loading, saving, targets
-from ckpt_fast.sinks.outputs import Model, Output, Request, lay_out
+from ckpt_fast.models.closing import Result
+from ckpt_fast.sinks import loading, placing, saving, targets
+from ckpt_fast.sinks.outputs import lay_out
 from ckpt_fast.sinks.saving import ByteProgress
 from ckpt_fast.sizes import parse_size
 from ckpt_fast.storage.files import PathLike
@@ -23,31 +26,19 @@ if TYPE_CHECKING:
 DEFAULT_SHARD_SIZE = "5GB"
 
 
-class Blend:
-    """A model that is made from others. Nothing is read until it is asked for."""
+class Blend(Result):
+    """A model that is made from others, and a source for more. Nothing is read until it is asked for."""
 
-    def __init__(self, model: Model, notes: Sequence[str] = ()) -> None:
-        self.model = model
-        self.notes = list(notes)  # what was renamed, kept, left out or in conflict
+    # How it last went into a target, and what decided that.
+    _placed: tuple[object, placing.Placement] | None = None
 
     @classmethod
-    def weighted(
-        cls, alignment: Alignment, weights: Floats, /, keeps_inputs: bool = False, **recipe: Any
-    ) -> Blend:
-        plan = Plan(alignment.layout, weights)
-        return cls(
-            Model(
-                (plan,),
-                alignment.template,
-                {**alignment.recipe, **recipe},
-                keeps_inputs=keeps_inputs,
-            ),
-            alignment.notes,
-        )
+    def of(cls, alignment: Alignment, plan: Plan, /, **recipe: Any) -> Blend:
+        tensors = alignment.result(plan)
+        return cls(tensors, alignment.model, {**alignment.recipe, **recipe}, alignment.notes)
 
     def __repr__(self) -> str:
-        tensors = sum(len(plan.layout) for plan in self.model.plans)
-        return f"Blend({self.model.recipe['method']}, {tensors} tensors)"
+        return f"Blend({self.recipe['method']}, {len(self.tensors)} tensors)"
 
     def state_dict(
         self,
@@ -61,16 +52,29 @@ class Blend:
         return Batch([self]).state_dicts(dtype, device, check_finite=check_finite, route=route)[0]
 
     def into(
-        self, target: targets.Target, *, check_finite: bool = True, route: Route = "auto"
+        self, target: placing.Target, *, check_finite: bool = True, route: Route = "auto"
     ) -> None:
         """Overwrite the tensors of a module or dict, in their own dtypes and on their devices."""
-        if self.model.review:
-            self.model.review(targets.main_dtype(target))
-        settings = Settings(check_finite, route=route)
-        model = self.model
-        targets.write_into(
-            model.plans, target, model.template.ties_head, settings, keeps_inputs=model.keeps_inputs
-        )
+        settings, tensors = Settings(check_finite, route=route), placing.tensors_of(target)
+        placed = self._placed
+        if placed is None or placed[0] != _form_of(target, tensors, placed[1]):
+            placement = placing.place(self.tensors, target, self.model)
+            self._review_target(target, tensors, placement)
+            self._placed = placed = _form_of(target, tensors, placement), placement
+        targets.write_into(placed[1], tensors, settings)
+
+    def _review_target(
+        self, target: Any, tensors: Mapping[str, torch.Tensor], placement: placing.Placement
+    ) -> None:
+        written = [tensors[name] for name in placement.names]
+        if floats := [tensor for tensor in written if tensor.is_floating_point()]:
+            self.review(dtypes.from_torch(max(floats, key=lambda tensor: tensor.numel()).dtype))
+        if hasattr(target, "named_parameters"):
+            ids = set(map(id, written))
+            left = [name for name, own in target.named_parameters() if id(own) not in ids]
+            if left := [*left, *placement.unfilled]:
+                count = counted(len(left), "parameter")
+                warn(f"left {count} of the target unchanged:{listing(left, 5)}")
 
     def save(
         self,
@@ -86,16 +90,12 @@ class Blend:
         """
         Batch([self]).save([path], dtype, max_shard_size, overwrite, **options)
 
-    def request(
-        self, path: PathLike, dtype: DtypeLike | None, max_shard_size: int | str
-    ) -> Request:
-        return Request(self.model, path, self.output_dtype(dtype), parse_size(max_shard_size))
 
-    def output_dtype(self, dtype: DtypeLike | None) -> Dtype | None:
-        chosen = self.model.dtype if dtype is None else float_dtype(dtype)
-        if self.model.review:
-            self.model.review(chosen)
-        return chosen
+def _form_of(
+    target: Any, tensors: Mapping[str, torch.Tensor], placement: placing.Placement
+) -> object:
+    used = (identity(tensors[name]) for name in placement.names if name in tensors)
+    return type(target), list(tensors), list(used)
 
 
 class Batch(Sequence[Blend]):
@@ -126,8 +126,13 @@ class Batch(Sequence[Blend]):
         check_finite: bool = True,
         route: Route = "auto",
     ) -> list[dict[str, torch.Tensor]]:
-        models = [(blend.model.plans, blend.output_dtype(dtype)) for blend in self]
-        return loading.state_dicts(models, Settings(check_finite, device, route))
+        asked: Dtype | None = None if dtype is None else float_dtype(dtype)
+        results = []
+        for blend in self:
+            blend.review(asked or blend.dtype)
+            codes = blend.tensors.cast(asked) if asked else blend.saved_dtypes(blend.dtype)
+            results.append((blend.tensors, codes, blend.conversion))
+        return loading.state_dicts(results, Settings(check_finite, device, route))
 
     def save(
         self,
@@ -149,14 +154,7 @@ class Batch(Sequence[Blend]):
         `progress` is called with the bytes written and the total.
         """
         settings = Settings(check_finite, device, route, memory=parse_size(memory))
-        if outputs := self.outputs(paths, dtype, max_shard_size):
-            saving.save(outputs, settings, overwrite, progress, executor)
-
-    def outputs(
-        self, paths: Sequence[PathLike], dtype: DtypeLike | None, max_shard_size: int | str
-    ) -> list[Output]:
         if isinstance(paths, str | os.PathLike) or len(paths) != len(self):
             raise ArgumentError(f"give a list of {len(self)} paths, one for each blend")
-        return lay_out(
-            blend.request(path, dtype, max_shard_size) for blend, path in zip(self, paths)
-        )
+        if outputs := lay_out((own, path, dtype, max_shard_size) for own, path in zip(self, paths)):
+            saving.save(outputs, settings, overwrite, progress, executor)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from ckpt_fast.engine import memory
 from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tasks import turns_of
 from ckpt_fast.errors import ArgumentError, OutputExistsError, file_errors, warn
 from ckpt_fast.formats import directories, overwriting, torch_files
 from ckpt_fast.sinks.loading import state_dicts
@@ -46,7 +47,7 @@ def check_outputs(outputs: Sequence[Output], overwrite: bool) -> list[str]:
             raise ArgumentError(f"two outputs would be written to {earlier}")
     existing = {place: index for index, place in enumerate(places) if place.exists()}
     for index, output in enumerate(outputs if existing and len(outputs) > 1 else ()):
-        for file in (Path(file.path) for plan in output.model.plans for file in plan.layout.files):
+        for file in (Path(file.path) for file in output.read):
             folder = file.parent.resolve()
             if any(
                 existing.get(place, index) != index
@@ -90,7 +91,7 @@ def _check_no_shard_is_hidden(path: Path) -> None:
 
 def _check_no_shard_is_lost(output: Output) -> None:
     """Writing one shard over its own directory would delete the others."""
-    read = [Path(file.path) for plan in output.model.plans for file in plan.layout.files]
+    read = [Path(file.path) for file in output.read]
     own = {path.name for path in read if path.parent.samefile(output.path)}
     sets = {directories.shard_set(name) for name in own if directories.is_standard(name)}
     for name in sorted(set(os.listdir(output.path)) - own):
@@ -144,10 +145,17 @@ def _write(
     with ExitStack() as stack:
         stages = [stack.enter_context(publish.Stage(o.path, o.is_file, overwrite)) for o in outputs]
         jobs = []
-        for run, output, stage in zip(runs, outputs, stages):
+        all_turns = turns_of([output.result.tensors for output in outputs])
+        for run, output, stage, turns in zip(runs, outputs, stages, all_turns):
             stage.begin(run.resumed_by)
             jobs += [
-                ShardJob(output.tasks(shard), shard.header(output.metadata), size, stage.work, path)
+                ShardJob(
+                    output.tasks(shard, turns),
+                    shard.header(output.metadata),
+                    size,
+                    stage.work,
+                    path,
+                )
                 for shard in output.shards
                 if not _is_whole(
                     path := stage.new / output.name_of(shard), size := output.size_of(shard)
@@ -170,8 +178,10 @@ def _write(
         for output, stage in zip(outputs, stages):
             _stage_the_rest(output, stage, settings)
         # Publishing one output may replace an input of the next, so all are checked first.
-        for layout in {plan.layout for output in outputs for plan in output.model.plans}:
-            layout.check_files()
+        for file in {file for output in outputs for file in output.read}:
+            file.check()
+        for output in (output for output in outputs if output.is_file and not overwrite):
+            _check_no_shard_is_hidden(output.path)
         # The directories may have changed while the run went on.
         clearances = [_clearance(output) for output in outputs]
         for note in (note for found in clearances for note in found.notes if note not in said):
@@ -193,7 +203,7 @@ def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) ->
     for name, content in output.small_files().items():
         stage.add(name, content)
     if output.is_torch:
-        [tensors] = state_dicts([(output.model.plans, output.dtype)], settings)
+        [tensors] = state_dicts([(output.result.tensors, output.arrangement.codes, None)], settings)
         torch_files.write(
             {name: tensor.cpu() for name, tensor in tensors.items()}, stage.new / output.path.name
         )

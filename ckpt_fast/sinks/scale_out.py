@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast.engine.backends import FORKED, cuda_lost_to_fork, resolve_device
-from ckpt_fast.engine.lowering import Task
-from ckpt_fast.engine.plan import Layout
+from ckpt_fast.engine.plan import Plan
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import Progress
+from ckpt_fast.engine.tasks import Task
 from ckpt_fast.errors import (
     ArgumentError,
     ChangedError,
@@ -30,6 +30,7 @@ from ckpt_fast.errors import (
 )
 from ckpt_fast.sinks.shard_jobs import ShardJob, write_shards
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import reads_only_files
 from ckpt_fast.version import VERSION
 
 _CONNECT_SECONDS = 10
@@ -61,10 +62,10 @@ def scatter(
         executor = executor.get_executor(pure=False)
     if not hasattr(executor, "submit"):
         raise ArgumentError("executor must be a concurrent.futures.Executor or a Dask client")
-    units: dict[tuple[str, ...], list[ShardJob]] = {}
+    units: dict[int, list[ShardJob]] = {}
     for job in jobs:
-        first = [task.plan.layout.names[task.rows.min()] for task in job.tasks[:1]]
-        units.setdefault(tuple(first), []).append(job)
+        first = min((int(task.pieces.turns.min()) for task in job.tasks), default=0)
+        units.setdefault(first, []).append(job)
     payloads = [(_pack(unit, settings), sum(job.size for job in unit)) for unit in units.values()]
     futures: dict[Any, int] = {}
     notes: set[str | None] = set()
@@ -94,20 +95,29 @@ def scatter(
 
 def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
     """Bytes, so that a worker can compare versions before it unpickles our classes."""
-    layouts: dict[tuple[Layout, bytes], Layout] = {}
+    import cloudpickle  # which, unlike pickle, takes a user's lambda
+
+    taken: dict[tuple[int, bytes], Plan] = {}
 
     def trimmed(task: Task) -> Task:
-        plan = task.plan.take(task.rows)
-        if not plan.layout.reads_only_files():
+        rows, renumbered = np.unique(task.pieces.rows, return_inverse=True)
+        plan = task.plan.take(rows)
+        if not reads_only_files(plan.stores):
             raise ArgumentError(
                 "workers read their inputs from files, but some of these are in memory or in a "
                 "legacy torch file. Save or convert them to safetensors first"
             )
-        shared = layouts.setdefault((task.plan.layout, task.rows.tobytes()), plan.layout)
-        return Task(replace(plan, layout=shared), np.arange(len(task.rows)), task.outputs)
+        first = taken.setdefault((id(task.plan.inputs), rows.tobytes()), plan)  # a sweep sends one
+        plan = replace(plan, tensors=first.tensors, inputs=first.inputs, stores=first.stores)
+        return Task(plan, task.pieces._replace(rows=renumbered))
 
-    pickler = pickle.Pickler(stream := io.BytesIO())
-    pickler.dispatch_table = {SourceFile: lambda file: (_reopen, (tuple(file),))}
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if type(value) is SourceFile:
+                return _reopen, (tuple(value),)
+            return super().reducer_override(value)
+
+    pickler = Pickler(stream := io.BytesIO())
     pickler.dump(([replace(job, tasks=[*map(trimmed, job.tasks)]) for job in unit], settings))
     return stream.getvalue()
 

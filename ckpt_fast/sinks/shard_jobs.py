@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ckpt_fast.engine import tables
-from ckpt_fast.engine.backends import device_errors
-from ckpt_fast.engine.lowering import Task, between, execute, turns
+from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import OutputFile, Progress
+from ckpt_fast.engine.tasks import Task, between
 from ckpt_fast.errors import file_errors
 from ckpt_fast.storage import publish
 
@@ -36,10 +36,9 @@ def write_shards(
     files = [OutputFile(str(job.work_folder / os.urandom(8).hex()), job.size) for job in jobs]
     tasks = [task for job in jobs for task in job.tasks]
     owners = np.repeat(np.arange(len(jobs)), [len(job.tasks) for job in jobs])
-    groups = turns(tasks) if tasks else []
     first, last = np.full(len(jobs), np.iinfo(np.int64).max), np.zeros(len(jobs), np.int64)
-    np.minimum.at(first, owners, [group.min() for group in groups])
-    np.maximum.at(last, owners, [group.max() + 1 for group in groups])
+    np.minimum.at(first, owners, [task.pieces.turns.min() for task in tasks])
+    np.maximum.at(last, owners, [task.pieces.turns.max() + 1 for task in tasks])
     first = np.minimum(first, np.maximum(last - 1, 0))
 
     total, done, begin = sum(job.size for job in jobs), 0, 0
@@ -51,15 +50,12 @@ def write_shards(
         is_open = started & (last >= end)
         live, places = np.flatnonzero(is_open[owners]).tolist(), np.cumsum(is_open) - 1
         for index in live:
-            tasks[index].outputs["store"] = places[owners[index]]
-        parts, part_groups = between(
-            [tasks[i] for i in live], [groups[i] for i in live], begin, end
-        )
+            tasks[index].pieces.outputs["store"] = places[owners[index]]
+        parts = between([tasks[index] for index in live], begin, end)
         outputs = [files[number] for number in np.flatnonzero(is_open).tolist()]
         size = sum(_written(part) for part in parts)
         share = tables.portion(progress, done / total, (done + size) / total)
-        with device_errors(settings.device):
-            execute(parts, outputs, settings, share, part_groups)
+        execute(parts, outputs, settings, share)
         for number in np.flatnonzero(last == end).tolist():
             with file_errors(jobs[number].path):
                 publish.sync(Path(files[number].path))
@@ -68,7 +64,7 @@ def write_shards(
 
 
 def _written(task: Task) -> int:
-    return int(task.plan.layout.lengths[task.rows] @ tables.ITEM_SIZE[task.outputs["dtype"]])
+    return int(task.pieces.counts @ tables.ITEM_SIZE[task.pieces.outputs["dtype"]])
 
 
 def _create(file: OutputFile, header: tuple[bytes, ...]) -> None:

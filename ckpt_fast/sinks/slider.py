@@ -8,23 +8,23 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ckpt_fast import _cpu
 from ckpt_fast.arguments import number
-from ckpt_fast.engine.backends import device_errors, gpu_for, open_backend, resolve_device
+from ckpt_fast.engine.backends import device_errors, gpu_for, resolve_device
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.cuda.device import is_capturing
-from ckpt_fast.engine.lowering import Compiler, Task
+from ckpt_fast.engine.lowering import lower
 from ckpt_fast.engine.plan import Plan, copy_plan
+from ckpt_fast.engine.reading import load_tensors
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
+from ckpt_fast.engine.tasks import Task
 from ckpt_fast.errors import ArgumentError, CheckpointError, DeviceError, NonFiniteError
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, is_plain
 from ckpt_fast.models.alignment import Alignment
-from ckpt_fast.sinks import residency, targets
-from ckpt_fast.sinks.loading import load_tensors
-from ckpt_fast.sinks.targets import Target
+from ckpt_fast.sinks import placing, residency, targets
+from ckpt_fast.sinks.placing import Target
+from ckpt_fast.tensors.catalog import files_under
 
 if TYPE_CHECKING:
     import torch
@@ -60,9 +60,11 @@ class Slider:
     ) -> None:
         self._spline, self._extrapolate = spline, extrapolate
         self._target, self._settings = target, settings
-        self._ties_head = alignment.template.ties_head
-        width = alignment.layout.width
-        self._plan = Plan(alignment.layout, np.full((1, width), 1 / width))
+        self._curve, self._model = alignment.plan, alignment.model
+        self._result = alignment.result(alignment.plan)
+        self._files = files_under(self._result.stores)
+        self._host = replace(settings, route="cpu")
+        self._own_plans: dict[Plan, Plan] = {}  # which read its own copies of the anchors
         self._originals: list[tuple[dict[str, torch.Tensor], Any]] = []
         self.t: Any = None  # the last point set
         self._lock = threading.RLock()  # or two threads would leave a mix of two points
@@ -70,39 +72,52 @@ class Slider:
         # Parts of earlier bindings that a CUDA graph may still replay; and what the others left.
         self._captured: list[_Part] = []
         self._unreported: list[CheckpointError] = []
-        self._bind(first=True)
+        self._bind()
 
-    def _bind(self, first: bool = False) -> None:
-        placement = targets.place([self._plan], self._target, self._ties_head)
-        self._plan.layout.check_files()
-        settings = {
-            device: replace(self._settings, device=device) for device in placement.by_device()
+    def _bind(self) -> None:
+        placement = placing.place(self._result, self._target, self._model)
+        self._check_files()
+        tensors = placing.tensors_of(self._target)
+        outputs = [tensor.detach() for tensor in placement.outputs(tensors)]
+        settings = {tensor.device: self._settings for tensor in outputs}
+        settings = {device: replace(own, device=device) for device, own in settings.items()}
+        homes = {
+            device: own if _has_kernel(own) else self._host for device, own in settings.items()
         }
-        if first:
-            on_gpu = {device: own for device, own in settings.items() if _has_kernel(own)}
-            homes = [on_gpu.get(tensor.device) for tensor in placement.tensors]
-            [task], shared = placement.tasks, self._plan.layout
-            self._plan = residency.with_own_anchors(task, homes)
+        # The curve's weights have to start the table.
+        tasks = sorted(placement.tasks, key=lambda task: task.plan is not self._curve)
+        if not self._own_plans:
+            places = [homes[tensor.device] for tensor in outputs]
+            self._own_plans = {
+                t.plan: residency.with_own_anchors(t, places, self._host) for t in tasks
+            }
             # The curve must go on seeing the anchor that is about to be overwritten as it is now.
-            for store in targets.overwritten(task, placement.tensors, spare_own=False):
-                shared.stores[store] = self._plan.layout.stores[store]
-            placement = replace(placement, tasks=[task._replace(plan=self._plan)])
-        targets.check_exact_tensors(placement.tasks)
+            memory = targets.Memory(outputs)
+            for plan, own in self._own_plans.items():
+                for store in memory.among(plan.stores) if plan.keeps_inputs else ():
+                    plan.stores[store] = own.stores[store]
+        tasks = [Task(self._own_plans[plan], pieces) for plan, pieces in tasks]
+        targets.check_exact_tensors(tasks)
         self._retire_parts()
         parts = []
-        for device, [task] in placement.by_device().items():
+        for device, own_tasks in targets.by_device(tasks, outputs).items():
             with device_errors(device):
+                gpu, views = gpu_for(settings[device]), list(outputs)
+                settled = [residency.settle(t, views, gpu, homes[device]) for t in own_tasks]
                 parts.append(
-                    _Part(
-                        task, placement.tensors, settings[device], self._spline, self._extrapolate
-                    )
+                    _Part(settled, views, settings[device], self._spline, self._extrapolate)
                 )
-        self._parts, self._names, self._tensors = parts, placement.names, placement.tensors
+        self._parts, self._names = parts, placement.names
+        self._tensors = [tensors[name] for name in placement.names]
         self._uncapturable = next((part.waits for part in parts if part.waits), None)
         if not self._uncapturable and len(parts) > 1:
             self._uncapturable = "the target is on several GPUs; bind a slider to each one's share"
         self._on_cuda = any(device.type == "cuda" for device in settings)
-        self._watch = _watch(self._target, placement.names, placement.tensors)
+        self._watch = _watch(self._target, self._names, self._tensors)
+
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check()
 
     def _retire_parts(self) -> None:
         while self._parts:
@@ -136,7 +151,7 @@ class Slider:
             if t.is_cuda:
                 self._refuse_capture("t must be one float, on the same GPU as all of the target")
             t = point_on(self._spline, t, self._extrapolate)
-        self._plan.layout.check_files()
+        self._check_files()
         if self.t is None:
             for part in self._parts:
                 part.rehearse(t)  # there is no earlier point to go back to
@@ -172,7 +187,7 @@ class Slider:
     def __enter__(self) -> Slider:
         with self._lock:
             self._wait()
-            tensors = targets.tensors_of(self._target)
+            tensors = placing.tensors_of(self._target)
             moving = catalog_of_tensors({name: tensors[name] for name in self._names}, "the target")
             self._originals.append((load_tensors(moving), self.t))
         return self
@@ -183,7 +198,8 @@ class Slider:
             originals, self.t = self._originals.pop()
             plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
             unchecked = replace(self._settings, check_finite=False)
-            targets.write_into([plan], self._target, False, unchecked, report=False)
+            placement = placing.place(plan.catalog(), self._target, None)
+            targets.write_into(placement, placing.tensors_of(self._target), unchecked)
             if raised is None:
                 self.check()
 
@@ -196,18 +212,16 @@ class _Part:
 
     def __init__(
         self,
-        task: Task,
-        tensors: list[torch.Tensor],
+        tasks: list[Task],
+        outputs: list[torch.Tensor],
         settings: Settings,
         spline: _cpu.Spline,
         extrapolate: bool,
     ) -> None:
         self._settings, self._spline = settings, spline
         gpu = gpu_for(settings)
-        task, views = residency.settle(task, tensors, gpu, settings)
-        compiler = Compiler([task], views)
-        self._compiled = compiler.compile([task], [np.arange(len(task.rows))])
-        work = self._work = self._compiled.work
+        work, backend = lower(tasks, outputs, settings)
+        self._work = work
         work.jobs["op"][work.jobs["op"] == _cpu.EQUAL] = _cpu.PICK  # compared at binding
         self._resident = None
         self.waits = None  # why a step has to wait for its result, if it does
@@ -216,14 +230,13 @@ class _Part:
                 f"the tensors on {settings.device} are mixed by the CPU. Bind with route='kernel' "
                 "to see why"
             )
-        elif not all(is_plain(views[store]) for store in task.outputs["store"].tolist()):
+        elif not all(is_plain(outputs[store]) for store in set(work.jobs["out"]["store"].tolist())):
             self.waits = "a tensor of the target has gaps in its memory"
         else:
             from ckpt_fast.engine.cuda.resident import Resident
 
             self._resident = Resident(gpu, work, spline, extrapolate)
         if self._resident is None:
-            backend = open_backend(work.stores, settings)
             self._mix = (
                 backend.repeatable(work)
                 if isinstance(backend, Host)
@@ -249,7 +262,7 @@ class _Part:
             jobs["out"]["store"] = ABSENT
             self._set_weights(t)
             if fault := Host(self._work.stores, self._settings).mix(replace(self._work, jobs=jobs)):
-                raise NonFiniteError(f"{self._compiled.error(fault)} The target is unchanged.")
+                raise NonFiniteError(f"{self._work.explain(fault)} The target is unchanged.")
 
     def step(self, t: Any) -> None:
         if self._resident is not None:
@@ -257,7 +270,7 @@ class _Part:
             return
         self._set_weights(t)
         if fault := self._mix():
-            raise self._compiled.error(fault)
+            raise self._work.explain(fault)
 
     def _set_weights(self, t: float) -> None:
         weights = self._spline.weights(t)
@@ -269,7 +282,7 @@ class _Part:
             return []
         fault, out_of_range = self._resident.take_faults(self._settings.check_finite)
         if fault:
-            return [NonFiniteError(f"{self._compiled.error(fault)} That step has been written.")]
+            return [NonFiniteError(f"{self._work.explain(fault)} That step has been written.")]
         skipped = "a t on the GPU was NaN or outside the anchors, and that step was skipped"
         return [ArgumentError(skipped)] if out_of_range else []
 

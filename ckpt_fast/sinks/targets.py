@@ -2,202 +2,115 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ckpt_fast import _cpu, dtypes
-from ckpt_fast.engine import tables
-from ckpt_fast.engine.backends import device_errors
-from ckpt_fast.engine.lowering import Task, execute
-from ckpt_fast.engine.plan import Layout, Plan
-from ckpt_fast.engine.reading import first_difference, snapshot
+from ckpt_fast import _cpu
+from ckpt_fast.engine.plan import Plan
+from ckpt_fast.engine.reading import bytes_of, copies_of
+from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
-from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, counted, listing, warn
-from ckpt_fast.formats.state_dicts import catalog_of_tensors, identity
-from ckpt_fast.models import embeddings, names
+from ckpt_fast.engine.tasks import Task
+from ckpt_fast.errors import NonFiniteError
+from ckpt_fast.formats.state_dicts import identity
+from ckpt_fast.sinks.placing import Placement
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Catalog, Computed, Store, leaves
+from ckpt_fast.tensors.catalog import Expression, Store, everything_under, reads_only_files
 
 if TYPE_CHECKING:
     import torch
 
-Target: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor]"
+
+def write_into(
+    placement: Placement, tensors: Mapping[str, torch.Tensor], settings: Settings
+) -> None:
+    outputs = placement.outputs(tensors)
+    tasks = protected(placement.tasks, outputs, settings)
+    check_exact_tensors(tasks)
+    try:
+        for device, own in by_device(tasks, outputs).items():
+            execute(own, outputs, replace(settings, device=device))
+    except NonFiniteError as error:
+        raise NonFiniteError(
+            f"{error} The target has been partly overwritten.", error.tensor
+        ) from None
+    finally:
+        mark_changed(outputs[: len(placement.names)])
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Which tensor of a target each tensor of some plans goes to."""
-
-    tasks: list[Task]  # their outputs count within `tensors`
-    tensors: list[torch.Tensor]  # the target's own objects
-    names: list[str]  # as the target has them
-
-    def by_device(self) -> dict[torch.device, list[Task]]:
-        devices = list(dict.fromkeys(tensor.device for tensor in self.tensors))
-        if len(devices) == 1:
-            return {devices[0]: self.tasks}
-        places = np.array([devices.index(tensor.device) for tensor in self.tensors])
-        return {
-            device: [task.part(places[task.outputs["store"]] == number) for task in self.tasks]
-            for number, device in enumerate(devices)
-        }
+def by_device(tasks: list[Task], outputs: Sequence[torch.Tensor]) -> dict[torch.device, list[Task]]:
+    devices = list(dict.fromkeys(tensor.device for tensor in outputs))
+    if len(devices) == 1:
+        return {devices[0]: tasks}
+    places = np.array([devices.index(tensor.device) for tensor in outputs])
+    return {
+        device: [task.part(places[task.pieces.outputs["store"]] == number) for task in tasks]
+        for number, device in enumerate(devices)
+    }
 
 
-def tensors_of(target: Target) -> dict[str, torch.Tensor]:
-    import torch
+def protected(tasks: list[Task], outputs: Sequence[torch.Tensor], settings: Settings) -> list[Task]:
+    """The tasks, reading copies of the inputs that writing the outputs would change too early."""
+    if reads_only_files(task.plan for task in tasks):
+        return tasks
+    memory = Memory(outputs)
 
-    if isinstance(target, torch.nn.Module):
-        # state_dict hooks may return copies, which it would do no good to write to.
-        own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
-        own.update(target.named_buffers(remove_duplicate=False))
-        return own
-    if not isinstance(target, Mapping) or hasattr(target, "catalog"):
-        raise ArgumentError(
-            f"the target must be a module or a dict of tensors, not {type(target).__name__}"
-        )
-    return {name: value for name, value in target.items() if isinstance(value, torch.Tensor)}
+    def copied(stores: list[Store], numbers: list[int]) -> list[Store]:
+        for number in numbers:
+            device = getattr(stores[number], "device", "cpu")
+            own = replace(settings, device=device, route="auto" if device != "cpu" else "cpu")
+            [stores[number]] = copies_of([bytes_of(stores[number])], own)
+        return stores
 
-
-def main_dtype(target: Target) -> dtypes.Dtype | None:
-    """That of the target's largest float tensor."""
-    floats = [tensor for tensor in tensors_of(target).values() if tensor.is_floating_point()]
-    return (
-        dtypes.from_torch(max(floats, key=lambda tensor: tensor.numel()).dtype) if floats else None
-    )
-
-
-def place(plans: Sequence[Plan], target: Target, ties_head: bool) -> Placement:
-    """Check that every tensor has a place of its shape in the target, before anything is written."""
-    available = tensors_of(target)
-    sources = {name: (plan, row) for plan in plans for row, name in enumerate(plan.layout.names)}
-    theirs = list(available)
-    found = names.match(list(sources), theirs, ("the blend", "the target")).rows.tolist()
-    filled = {theirs[match]: name for name, match in zip(sources, found) if match >= 0}
-    problems = [f"{name} has no place in it" for name in _homeless(plans, filled, target)]
-    if ties_head:
-        filled.update(_tied_places(available, filled))
-    slots = catalog_of_tensors({name: available[name] for name in filled}, "the target")
-    chosen: dict[Plan, list[tuple[int, int]]] = {plan: [] for plan in plans}
-    for slot, (own_name, name) in enumerate(filled.items()):
-        plan, row = sources[name]
-        if problem := _misfit(plan.layout, row, slots, slot):
-            problems.append(f"{name} {problem}")
-        elif any(
-            size > 1 and not step
-            for size, step in zip(slots.shapes[slot], available[own_name].stride())
-        ):
-            problems.append(f"{name} is an expanded view there, whose elements share memory")
-        elif own_name not in slots.ties:
-            chosen[plan].append((row, slot))
-        elif not _same_result(sources[twin := filled[slots.ties[own_name]]], sources[name]):
-            problems.append(f"{name} differs from {twin}, and the target ties the two")
-    if problems:
-        raise MismatchError(
-            f"the target does not fit {counted(len(problems), 'tensor')}:{listing(problems)}"
-        )
-    tasks = []
-    for plan, pairs in chosen.items():
-        rows, places = np.array(pairs, np.int64).reshape(-1, 2).T
-        tasks.append(Task(plan, rows, tables.operands(places, 0, slots.dtypes[places])))
-    return Placement(tasks, [available[name] for name in slots.names], slots.names)
-
-
-def _homeless(plans: Sequence[Plan], filled: Mapping[str, str], target: Target) -> list[str]:
-    """Tensors with no place, apart from second names and what the model says that it ignores."""
-    ties = {alias: first for plan in plans for alias, first in plan.ties().items()}
-    placed = {ties.get(name, name) for name in filled.values()}
-    ignored = getattr(target, "_keys_to_ignore_on_load_unexpected", None) or ()
+    for plan in everything_under(task.plan for task in tasks):
+        if isinstance(plan, Plan) and plan.keeps_inputs:  # in place, for every point of the curve
+            copied(plan.stores, memory.among(plan.stores))
     return [
-        name
-        for plan in plans
-        for name in plan.layout.names
-        if ties.get(name, name) not in placed and not any(re.search(p, name) for p in ignored)
+        task._replace(plan=replace(task.plan, stores=copied(list(task.plan.stores), numbers)))
+        if (numbers := _read_too_late(task, memory.among(task.plan.stores), outputs))
+        else task
+        for task in tasks
     ]
 
 
-def _tied_places(
-    available: Mapping[str, torch.Tensor], filled: Mapping[str, str]
-) -> dict[str, str]:
-    """A file holds a tied tensor once, but a target may have a tensor for each of its names."""
-
-    def twins(name: str) -> list[str]:
-        if name.endswith(".decoder.bias"):
-            return [twin for twin in [name.replace(".decoder.", ".")] if twin in filled]
-        if not (embeddings.is_head(name) or name.endswith("embed_tokens.weight")):
-            return []
-        alike = [own for own in filled if available[own].shape == available[name].shape]
-        return sorted(filter(embeddings.is_embedding, alike), key=lambda own: "decoder" not in own)
-
-    found = {name: twins(name) for name in available if name not in filled}
-    return {name: filled[candidates[0]] for name, candidates in found.items() if candidates}
-
-
-def _misfit(layout: Layout, row: int, target: Catalog, slot: int) -> str | None:
-    ours, theirs = dtypes.ALL[layout.dtypes[row]], target.dtype(slot)
-    if layout.shapes[row] != target.shapes[slot]:
-        return f"is {list(layout.shapes[row])}, but {list(target.shapes[slot])} there"
-    if ours is not theirs and not ours.kind == theirs.kind == "float":
-        return f"is {ours}, but {theirs} there, and only floats are cast"
-    return None
-
-
-def _same_result(a: tuple[Plan, int], b: tuple[Plan, int]) -> bool:
-    """Whether two tensors are made in the same way from the same bytes."""
-    (ours, row), (theirs, other) = a, b
-    ties, first, second = ours.ties(), ours.layout.names[row], theirs.layout.names[other]
-    if ties.get(first, first) == ties.get(second, second):
-        return True
-    if ours.settings_of(row) != theirs.settings_of(other):
-        return False
-    inputs = ours.layout.inputs_of(row), theirs.layout.inputs_of(other)
-    return len(inputs[0]) == len(inputs[1]) and first_difference(*inputs) is None
-
-
-def overwritten(task: Task, tensors: Sequence[torch.Tensor], spare_own: bool) -> list[int]:
-    """The stores of a task whose memory is among that of `tensors`.
-
-    With `spare_own`, a store is not listed if it is the very tensor that it alone goes into: each
-    element is read before it is written.
-    """
-    layout = task.plan.layout
-    if all(isinstance(store, SourceFile) for store in layout.stores):
+def _read_too_late(task: Task, numbers: list[int], outputs: Sequence[torch.Tensor]) -> list[int]:
+    """Of some stores, those that the task reads for anywhere but the very place that it reads."""
+    if not numbers:
         return []
-    used = np.column_stack([layout.inputs["store"], layout.kept["store"]])[task.rows]
-    readers: dict[int, set[int]] = {}
-    for stores, slot in zip(used.tolist(), task.outputs["store"].tolist()):
-        for store in stores:
-            readers.setdefault(store, set()).add(slot)
-    readers.pop(ABSENT, None)
-    if not spare_own:  # a tied tensor's other names are not among the task's
-        readers = {number: set() for number in range(len(layout.stores))}
-    spans = sorted(map(_span, tensors))
-    starts, ends = [span[0] for span in spans], list(accumulate((span[1] for span in spans), max))
+    stores: list[Any] = task.plan.stores
+    slots = {identity(tensor): slot for slot, tensor in reversed(list(enumerate(outputs)))}
+    twins = np.full(len(stores) + 1, ABSENT)
+    for number in (number for number in numbers if not isinstance(stores[number], Expression)):
+        twins[number] = slots.get(identity(stores[number]), ABSENT)
+    read, written = task.plan.inputs[task.pieces.rows], task.pieces.outputs[:, None]
+    in_place = (twins[read["store"]] == written["store"]) & (read["offset"] == written["offset"])
+    return np.intersect1d(read["store"][~in_place], numbers).tolist()
 
-    def overlaps(store: Store) -> bool:
-        if isinstance(store, SourceFile | Computed):
+
+class Memory:
+    """The addresses of some tensors."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        spans = sorted(map(_span, tensors))
+        self._starts = [span[0] for span in spans]
+        self._ends = list(accumulate((span[1] for span in spans), max))
+
+    def among(self, stores: Sequence[Store]) -> list[int]:
+        """The numbers of the stores that lie in this memory, or are worked out from any that do."""
+        return [n for n, own in enumerate(stores) if any(map(self._holds, everything_under([own])))]
+
+    def _holds(self, store: Store) -> bool:
+        if isinstance(store, SourceFile | Expression):
             return False
         start, end = _span(store)
-        before = bisect_left(starts, end)
-        return before > 0 and ends[before - 1] > start
-
-    def is_own(store: Any, slots: set[int]) -> bool:
-        return not isinstance(store, Computed) and all(
-            identity(store) == identity(tensors[s]) for s in slots
-        )
-
-    return [
-        number
-        for number, slots in readers.items()
-        if any(map(overlaps, leaves([store := layout.stores[number]])))
-        and not (spare_own and is_own(store, slots))
-    ]
+        before = bisect_left(self._starts, end)
+        return before > 0 and self._ends[before - 1] > start
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -205,22 +118,6 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
         return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def _with_snapshots(
-    task: Task, tensors: Sequence[torch.Tensor], strict: bool, keeps_inputs: bool
-) -> Task:
-    """The task, reading copies of the inputs that the run would overwrite too early.
-
-    With `keeps_inputs`, it copies all that would be overwritten, for every user of the layout.
-    """
-    layout = task.plan.layout
-    if not (endangered := overwritten(task, tensors, spare_own=not keeps_inputs)):
-        return task
-    stores = layout.stores if keeps_inputs else list(layout.stores)
-    for number in endangered:
-        stores[number] = snapshot(stores[number], strict)
-    return task._replace(plan=replace(task.plan, layout=replace(layout, stores=stores)))
 
 
 def mark_changed(tensors: list[torch.Tensor]) -> None:
@@ -231,52 +128,12 @@ def mark_changed(tensors: list[torch.Tensor]) -> None:
     torch.clear_autocast_cache()  # which holds casts of the old weights until the block ends
 
 
-def write_into(
-    plans: Sequence[Plan],
-    target: Target,
-    ties_head: bool,
-    settings: Settings,
-    report: bool = True,
-    keeps_inputs: bool = False,
-) -> None:
-    import torch
-
-    placement = place(plans, target, ties_head)
-    tensors = placement.tensors
-    if isinstance(target, torch.nn.Module) and report:
-        written = set(map(id, tensors))
-        if left := [
-            name for name, parameter in target.named_parameters() if id(parameter) not in written
-        ]:
-            warn(
-                f"left {counted(len(left), 'parameter')} of the target unchanged:{listing(left, 5)}"
-            )
-    placement = replace(
-        placement,
-        tasks=[
-            _with_snapshots(task, tensors, settings.check_finite, keeps_inputs)
-            for task in placement.tasks
-        ],
-    )
-    check_exact_tensors(placement.tasks)
-    try:
-        for device, tasks in placement.by_device().items():
-            with device_errors(device):
-                execute(tasks, tensors, replace(settings, device=device))
-    except NonFiniteError as error:
-        raise NonFiniteError(
-            f"{error} The target has been partly overwritten.", error.tensor
-        ) from None
-    finally:
-        mark_changed(tensors)
-
-
 def check_exact_tensors(tasks: Sequence[Task]) -> None:
     """Compare the tensors that must be equal, writing nothing. They are few and small."""
     trials = []
     for task in tasks:
-        exact = task.outputs["dtype"] == _cpu.BYTES
-        if task.plan.layout.width > 1 and exact.any():
+        exact = task.pieces.outputs["dtype"] == _cpu.BYTES
+        if task.plan.width > 1 and exact.any():
             trials.append(task.part(exact))
-            trials[-1].outputs["store"] = ABSENT
+            trials[-1].pieces.outputs["store"] = ABSENT
     execute(trials, [], Settings(route="cpu"))

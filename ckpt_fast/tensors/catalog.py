@@ -3,51 +3,49 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Dtype, Ints, Shape
-from ckpt_fast.errors import FormatError
+from ckpt_fast.errors import ArgumentError, FormatError
 from ckpt_fast.storage.files import SourceFile
 
 if TYPE_CHECKING:
     import torch
 
 MAX_TENSORS = 1_000_000
+_ALIGNMENT = 64
 
 
-class Computed:
-    """A tensor that is worked out piece by piece when it is read, and never held whole."""
+class Expression:
+    """A store whose bytes are worked out from other stores, when they are read."""
+
+    stores: list[Store]
 
     @property
     def nbytes(self) -> int:
         raise NotImplementedError
 
-    @property
-    def sources(self) -> Sequence[Store]:
-        """What it is computed from."""
-        raise NotImplementedError
+
+Store: TypeAlias = "SourceFile | torch.Tensor | Expression"
+
+
+class Stored(NamedTuple):
+    """One tensor: a run of bytes in a store."""
+
+    shape: Shape
+    dtype: Dtype
+    store: Store
+    offset: int = 0
 
     @property
-    def stored_bytes(self) -> int:
-        """How much is read to compute all of it."""
-        raise NotImplementedError
-
-    def fill(self, out: NDArray[np.uint8], offset: int, strict: bool) -> None:
-        """Write the bytes from `offset` on to `out`. Both cover whole elements.
-
-        With `strict`, a value that overflows here is an error, as it would be in a result.
-        """
-        raise NotImplementedError
-
-
-Store: TypeAlias = "SourceFile | torch.Tensor | Computed"
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bits // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +79,19 @@ class Catalog:
     def shape(self, name: str) -> Shape:
         return self.shapes[self.rows[name]]
 
+    def tensor(self, name: str) -> Stored:
+        row = self.rows[name]
+        store = self.stores[self.store_ids[row]]
+        return Stored(self.shapes[row], self.dtype(row), store, int(self.offsets[row]))
+
+    def owner(self, name: str) -> str:
+        """The first of a tensor's names."""
+        return self.ties.get(name, name)
+
+    @property
+    def is_lazy(self) -> bool:
+        return any(isinstance(store, Expression) for store in self.stores)
+
     def check_files(self) -> None:
         for file in files_under(self.stores):
             file.check()
@@ -91,7 +102,7 @@ class Catalog:
         new_names = old_names if names is None else list(names)
         index = np.asarray(rows, dtype=np.int64)
         used, store_ids = np.unique(self.store_ids[index], return_inverse=True)
-        owners = (self.ties.get(name, name) for name in old_names)
+        owners = map(self.owner, old_names)
         return Catalog(
             new_names,
             [self.shapes[row] for row in rows],
@@ -108,22 +119,43 @@ class Catalog:
     def select(self, names: Iterable[str]) -> Catalog:
         return self.take([self.rows[name] for name in names])
 
-    def with_computed(self, computed: Mapping[str, tuple[Computed, Dtype]]) -> Catalog:
-        """The same names and shapes, with some tensors replaced by computed ones."""
-        rows = [self.rows[name] for name in computed]
-        codes, store_ids, offsets = self.dtypes.copy(), self.store_ids.copy(), self.offsets.copy()
-        codes[rows] = [dtype.code for _, dtype in computed.values()]
-        store_ids[rows] = len(self.stores) + np.arange(len(rows))
-        offsets[rows] = 0
-        stores = [*self.stores, *(store for store, _ in computed.values())]
-        ties = {
-            alias: first
-            for alias, first in self.ties.items()
-            if alias not in computed and first not in computed
-        }
-        return replace(
-            self, dtypes=codes, store_ids=store_ids, offsets=offsets, stores=stores, ties=ties
+    def cast(self, dtype: Dtype | None) -> Ints:
+        """Each tensor's dtype, if floats are given this one."""
+        if dtype is None:
+            return self.dtypes
+        if (exotic := dtypes.IS_EXOTIC[self.dtypes]).any():
+            row = int(exotic.argmax())
+            raise ArgumentError(
+                f"tensor {self.names[row]!r} is {self.dtype(row).name}, which can be copied but not "
+                f"cast to {dtype}"
+            )
+        return np.where(dtypes.IS_FLOAT[self.dtypes], dtype.code, self.dtypes)
+
+    def with_tensors(self, tensors: Mapping[str, Stored]) -> Catalog:
+        """With some tensors replaced or added. They are tied to nothing."""
+        if not tensors:
+            return self
+        return unite([self, catalog_of([(name, *tensor) for name, tensor in tensors.items()])])
+
+    def packed(self, codes: Ints) -> Catalog:
+        """The same names and shapes in some dtypes, one after another in a store yet to be named."""
+        # An empty tensor takes room too, so that an offset tells which tensor it is in.
+        rooms = (self.counts * dtypes.BITS[codes] // 8 // _ALIGNMENT + 1) * _ALIGNMENT
+        return Catalog(
+            self.names,
+            self.shapes,
+            codes,
+            self.counts,
+            store_ids=np.zeros(len(codes), np.int64),
+            offsets=rooms.cumsum() - rooms,
+            stores=[],
+            ties=self.ties,
         )
+
+    @property
+    def end(self) -> int:
+        """Of the last tensor, within its store."""
+        return int(self.offsets[-1] + self.sizes[-1]) if self.names else 0
 
 
 def catalog_of(
@@ -175,18 +207,23 @@ def unite(parts: Sequence[Catalog]) -> Catalog:
     united = whole if len(rows) == len(names) else whole.take(rows)
     if not any(part.ties for part in parts):
         return united
-    owners = [(i, part.ties.get(name, name)) for i, part in enumerate(parts) for name in part.names]
+    owners = [(i, part.owner(name)) for i, part in enumerate(parts) for name in part.names]
     return replace(united, ties=find_ties(united.names, (owners[row] for row in rows)))
 
 
-def leaves(stores: Iterable[Store]) -> Iterator[Store]:
-    """The files and tensors that these stores are, or are computed from."""
-    for store in stores:
-        if isinstance(store, Computed):
-            yield from leaves(store.sources)
-        else:
-            yield store
+def everything_under(stores: Iterable[Store]) -> list[Store]:
+    """These stores, and all that they are worked out from."""
+    found, seen = list(stores), set()
+    for store in found:
+        if isinstance(store, Expression) and id(store.stores) not in seen:
+            seen.add(id(store.stores))  # the results of a sweep share one list
+            found += store.stores
+    return found
 
 
 def files_under(stores: Iterable[Store]) -> list[SourceFile]:
-    return list(dict.fromkeys(leaf for leaf in leaves(stores) if isinstance(leaf, SourceFile)))
+    return list({store: 0 for store in everything_under(stores) if type(store) is SourceFile})
+
+
+def reads_only_files(stores: Iterable[Store]) -> bool:
+    return all(isinstance(store, SourceFile | Expression) for store in everything_under(stores))

@@ -11,6 +11,7 @@ from ckpt_fast import _cpu
 from ckpt_fast.engine.tables import AnyStore, Records
 from ckpt_fast.errors import DeviceError
 from ckpt_fast.formats.state_dicts import is_plain
+from ckpt_fast.tensors.catalog import Store
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +32,7 @@ class Gpu:
     ) -> None:
         self.device, self.kernels, self.build = device, kernels, build
 
-    def address_of(self, store: AnyStore) -> int:
+    def address_of(self, store: AnyStore | Store) -> int:
         """0 unless the store's bytes lie in order on this device."""
         import torch
 

@@ -3,52 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from ckpt_fast.arguments import is_list, whole_number
 from ckpt_fast.dtypes import Floats
-from ckpt_fast.engine.plan import Layout, Parameters, Plan, Solver
+from ckpt_fast.engine.plan import Parameters, Plan, Solver
 from ckpt_fast.errors import ArgumentError, unknown
 from ckpt_fast.methods import sparse, spherical
-from ckpt_fast.methods.inputs import aligned
-from ckpt_fast.methods.schedules import Rule, Schedule, Tensors, as_json, normalized, schedule
-from ckpt_fast.models.checkpoint import Checkpoint, Source, check_input_count
-from ckpt_fast.sinks.outputs import Model
-from ckpt_fast.sinks.results import Blend
-from ckpt_fast.storage.files import Io
+from ckpt_fast.methods.schedules import Rule, Schedule, Tensors, normalized, schedule
 
 REQUIRED = None
 
 
-def linear(layout: Layout, parameters: Parameters) -> Plan:
-    return Plan(layout, normalized(parameters["weight"], parameters["normalize"]))
+def linear(mean: Plan, parameters: Parameters) -> Plan:
+    return mean.weighted(normalized(parameters["weight"], parameters["normalize"]))
 
 
-def task_arithmetic(layout: Layout, parameters: Parameters) -> Plan:
+def task_arithmetic(mean: Plan, parameters: Parameters) -> Plan:
     shares = parameters["lambda"][:, None] * normalized(
         parameters["weight"], parameters["normalize"]
     )
-    return Plan(layout, np.column_stack([1 - shares.sum(axis=1), shares]))
+    return mean.weighted(np.column_stack([1 - shares.sum(axis=1), shares]))
 
 
-def passthrough(layout: Layout, parameters: Parameters) -> Plan:
-    return Plan(layout, parameters["scale"])
+def passthrough(mean: Plan, parameters: Parameters) -> Plan:
+    return mean.weighted(parameters["scale"])
 
 
-def solved(solver: Solver) -> Callable[[Layout, Parameters], Plan]:
+def solved(solver: Solver) -> Callable[[Plan, Parameters], Plan]:
     """A method whose weights depend on the data. Counters come from the last model."""
-    return lambda layout, parameters: Plan(
-        layout, np.full((1, layout.width), 1 / layout.width), solver, parameters
+    return lambda mean, parameters: replace(
+        mean.weighted(mean.weights), solver=solver, parameters=parameters
     )
 
 
 @dataclass(frozen=True)
 class Method:
-    plan: Callable[[Layout, Parameters], Plan]
+    plan: Callable[[Plan, Parameters], Plan]
     # If it has a base, that is input 0. A method with "none" takes one as just another model.
     base: Literal["required", "optional", "none"]
     per_model: Mapping[str, float | None] = field(default_factory=dict)  # names and defaults
@@ -154,7 +148,7 @@ def check_count(name: str, models: int, has_base: bool) -> None:
 
 def make_plan(
     name: str,
-    layout: Layout,
+    mean: Plan,
     tensors: Tensors,
     per_model: Sequence[Mapping[str, Schedule]],
     overall: Sequence[Mapping[str, Schedule]],
@@ -177,7 +171,7 @@ def make_plan(
                 + " for each model" * (key in method.per_model)
             )
         last = () if default is REQUIRED else (Rule("*", (float(default),)),)
-        return np.broadcast_to(names.resolve(rules + last, key), len(layout))
+        return np.broadcast_to(names.resolve(rules + last, key), len(mean.tensors))
 
     parameters = {key: values(key, default, {}, tensors) for key, default in method.overall.items()}
     for key, default in method.per_model.items():
@@ -186,11 +180,11 @@ def make_plan(
             [values(key, default, own, names) for own, names in models]
         )
     if "weight" in parameters:
-        _check_divisors(method, parameters, layout.names)
+        _check_divisors(method, parameters, tensors.names)
     if method.draws:
-        owners = [layout.ties.get(tensor, tensor) for tensor in layout.names]
+        owners = [*map(mean.tensors.owner, tensors.names)]
         parameters["_key"] = sparse.random_keys(seed, owners, len(per_model))
-    return method.plan(layout, parameters)
+    return method.plan(mean, parameters)
 
 
 def _check_divisors(method: Method, parameters: Parameters, names: Sequence[str]) -> None:
@@ -204,74 +198,3 @@ def _check_divisors(method: Method, parameters: Parameters, names: Sequence[str]
         raise ArgumentError(
             f"the weights for {names[row]!r} sum to zero, so they cannot be normalized"
         )
-
-
-def merge(
-    method: str,
-    models: Sequence[Source],
-    base: Source | None = None,
-    *,
-    seed: int = 0,
-    like: Source | None = None,
-    key: str | None = None,
-    io: Io = "auto",
-    factors: bool = False,
-    **parameters: Any,
-) -> Blend:
-    """Merge by one of mergekit's methods, with its parameter names; write `lambda` as `lambda_`.
-
-    A parameter that each model has is a list with an entry for each, or one entry for all. An entry
-    is a number, a list (a gradient over the layers), or a dict from name patterns to either.
-    """
-    chosen = method_named(method)
-    if not is_list(models) or not len(models):
-        raise ArgumentError("give the models as a list, such as [a, b]")
-    models, seed = list(models), whole_number(seed, "seed", 0)
-    if chosen.base == "none" and base is not None:
-        raise ArgumentError(
-            f"{method} takes no base; list it among the models, or pass it as like="
-        )
-    if method == "slerp" and base is None and len(models) == 2:
-        base, models = models[0], models[1:]
-    given = {name.removesuffix("_"): value for name, value in parameters.items()}
-    listed = {
-        name: list(value)
-        for name, value in given.items()
-        if name in chosen.per_model and is_list(value)
-    }
-    for name, value in listed.items():
-        if len(value) != len(models):
-            raise ArgumentError(f"there are {len(models)} models but {len(value)} values of {name}")
-    own = [
-        read_settings(method, {name: value[k] for name, value in listed.items()})
-        for k in range(len(models))
-    ]
-    overall = read_settings(
-        method, {name: value for name, value in given.items() if name not in listed}
-    )
-    check_input_count(len(models))
-    if base is None:
-        check_count(method, len(models), has_base=False)
-    sources = ([] if base is None else [base]) + models
-    opened = [Checkpoint.among_others(source, key, io) for source in sources]
-    like = next((found for source, found in zip(sources, opened) if source is like), like)
-    first, rest = opened[: -len(models)], opened[-len(models) :]
-    # As in a recipe, the base may be listed among the models, and has no delta of its own.
-    others = [k for k, model in enumerate(rest) if not any(map(model.is_same, first))]
-    per_model = [own[k] for k in others]
-    check_count(method, len(others), base is not None)
-
-    alignment = aligned(first + [rest[k] for k in others], like, key, io, factors)
-    tensors = Tensors(alignment.layout.names)
-    tensors.check_patterns([rules for level in (*per_model, overall) for rules in level.values()])
-    plan = make_plan(method, alignment.layout, tensors, per_model, [overall], seed)
-    saved = {name: as_json(rules) for name, rules in overall.items()}
-    saved.update({name: [as_json(own[name]) for own in per_model] for name in listed})
-    recipe = {
-        **alignment.recipe,
-        "method": method,
-        "has_base": base is not None,
-        "parameters": saved,
-        "seed": seed,
-    }
-    return Blend(Model((plan,), alignment.template, recipe), alignment.notes)

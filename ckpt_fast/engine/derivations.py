@@ -1,0 +1,119 @@
+"""Works out the lazy tensors that native code cannot. Their inputs have been lowered already."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpt_fast import _cpu
+from ckpt_fast.dtypes import F32, F64, Dtype
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.cpu import Host
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import AnyStore, Bytes, Filled
+from ckpt_fast.tensors.catalog import Stored
+from ckpt_fast.tensors.expressions import Called, Derivation, LowRank, Scaled
+
+if TYPE_CHECKING:
+    import torch
+
+_PRODUCT_BLOCK = 1 << 19  # elements
+
+
+def store_for(tensor: Derivation, settings: Settings) -> AnyStore:
+    if isinstance(tensor, Called):
+        return _call(tensor, settings)
+    fill: Any = _fill_scaled if isinstance(tensor, Scaled) else _fill_product
+    return Filled(partial(fill, tensor, settings), tensor.nbytes)
+
+
+def read_into(
+    tensor: Stored, out: NDArray[Any], start: int, dtype: Dtype | None, settings: Settings
+) -> None:
+    """Fill `out` from element `start` on, cast to `dtype`; with None, from byte `start` on."""
+    source, target = (tensor.dtype.code, dtype.code) if dtype else (_cpu.BYTES, _cpu.BYTES)
+    stores: list[Any] = [tensor.store, out]
+    work = tables.copies(
+        stores,
+        tables.operands([0], tensor.offset + start * tables.ITEM_SIZE[source], source),
+        tables.operands([1], 0, target),
+        out.nbytes // tables.ITEM_SIZE[target],
+    )
+    Host(stores, settings).mix(work)
+
+
+def to_numpy(tensor: Stored, dtype: Dtype, settings: Settings) -> NDArray[Any]:
+    """All of a float tensor, as fp32 or fp64."""
+    out = np.empty(math.prod(tensor.shape), str(dtype))
+    read_into(tensor, out, 0, dtype, settings)
+    return out.reshape(tensor.shape)
+
+
+def _call(call: Called, settings: Settings) -> torch.Tensor:
+    import torch
+
+    def read() -> list[torch.Tensor]:
+        return [torch.from_numpy(to_numpy(own, call.dtype, settings)) for own in call.inputs]
+
+    result = call.function(read, settings.check_finite)
+    return result.detach().to("cpu", call.dtype.to_torch()).contiguous()
+
+
+def _fill_scaled(scaled: Scaled, settings: Settings, out: Bytes, offset: int) -> None:
+    flat, position = out.view(np.float32), offset // 4
+    read_into(scaled.inputs[0], flat, position, F32, settings)
+    scales = to_numpy(scaled.inputs[1], F32, settings)
+    if scales.size == 1:
+        flat *= scales.item()
+        return
+    columns, block = scaled.shape[-1], scaled.block
+    scales = scales.reshape(-1, -(-columns // block[1]))
+    while len(flat):  # the end of a row, whole rows, then the start of a row
+        row, column = divmod(position, columns)
+        width = min(columns - column, len(flat))
+        height = len(flat) // columns if width == columns else 1
+        factors = scales[np.arange(row, row + height) // block[0]]
+        if factors.shape[1] > 1:
+            factors = factors.repeat(block[1], axis=1)[:, column : column + width]
+        part = flat[: height * width].reshape(height, width)
+        part *= factors
+        flat, position = flat[part.size :], position + part.size
+
+
+def _fill_product(product: LowRank, settings: Settings, out: Bytes, offset: int) -> None:
+    import torch
+
+    working = product.dtype if _matmul_is_exact() else F64
+    b, a = (torch.from_numpy(to_numpy(own, working, settings)).flatten(1) for own in product.inputs)
+    left, right = (a.T, b.T) if product.transposed else (b, a)
+    flat = torch.frombuffer(out, dtype=product.dtype.to_torch())
+    columns, first = right.shape[1], offset // flat.element_size()
+    # Always the same blocks, so that an element is the same whichever range it is read in.
+    height = max(_PRODUCT_BLOCK // columns, 1)
+    for top in range(
+        first // columns // height * height, -(-(first + len(flat)) // columns), height
+    ):
+        rows, start = left[top : top + height], top * columns - first
+        part = flat[max(start, 0) : start + len(rows) * columns]
+        if (
+            len(part) == len(rows) * columns
+            and part.dtype == rows.dtype
+            and not part.data_ptr() % 64
+        ):
+            torch.mm(rows, right, out=part.view(len(rows), columns))
+        else:
+            block = torch.mm(rows, right, out=rows.new_empty(len(rows), columns))
+            part.copy_(block.view(-1)[max(-start, 0) :][: len(part)])
+
+
+def _matmul_is_exact() -> bool:
+    """Whether the process has left fp32 products at full precision, with no TF32 or bf16."""
+    import torch
+
+    if setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None):
+        return setting in ("none", "ieee")
+    return torch.get_float32_matmul_precision() == "highest"

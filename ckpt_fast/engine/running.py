@@ -1,0 +1,104 @@
+"""Runs tasks to their end, a stretch of bounded size at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.backends import device_errors
+from ckpt_fast.engine.lowering import lower
+from ckpt_fast.engine.plan import Plan
+from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress
+from ckpt_fast.engine.tasks import Task, between
+from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.tensors.catalog import Store, everything_under
+from ckpt_fast.tensors.expressions import Called
+
+# Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
+_STRETCH_BYTES = 256 << 20
+_STRETCH_TERMS = 1 << 16
+# A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
+_MATRIX_COPIES = 16
+
+
+def execute(
+    tasks: Sequence[Task],
+    outputs: Sequence[AnyStore],
+    settings: Settings,
+    progress: Progress | None = None,
+) -> None:
+    if not (tasks := [task for task in tasks if len(task.pieces.rows)]):
+        return
+    under = everything_under(_stores_read(tasks))
+    files = {store for store in under if type(store) is SourceFile}
+    for file in files:
+        file.check()
+    try:
+        for parts, before, after in _stretches(tasks, under, bool(files), settings.memory):
+            parts, own = (parts, outputs) if after - before == 1 else _narrowed(parts, outputs)
+            with device_errors(settings.device):
+                work, backend = lower(parts, own, settings)
+                if fault := backend.mix(work, tables.portion(progress, before, after)):
+                    raise work.explain(fault)
+            del work, backend  # they may hold what a function returned
+            if progress:
+                progress(after)
+    finally:
+        # A file that changed is the true cause of whatever else went wrong.
+        for file in files:
+            file.check()
+
+
+def _stores_read(tasks: Sequence[Task]) -> list[Store]:
+    """One shard of an output reads only a few of the inputs' shards."""
+    lists = {id(plan.stores): plan.stores for plan, _ in tasks}
+    used = {key: np.zeros(len(stores) + 1, dtype=bool) for key, stores in lists.items()}
+    for plan, pieces in tasks:
+        used[id(plan.stores)][plan.inputs["store"][pieces.rows]] = True
+    return [
+        s for key, flags in used.items() for s in itertools.compress(lists[key], flags.tolist())
+    ]
+
+
+def _narrowed(
+    tasks: Sequence[Task], outputs: Sequence[AnyStore]
+) -> tuple[list[Task], list[AnyStore]]:
+    """With only the outputs that the tasks, which are the caller's own copies, write."""
+    used = np.setdiff1d(np.concatenate([task.pieces.outputs["store"] for task in tasks]), [ABSENT])
+    for numbers in (task.pieces.outputs["store"] for task in tasks):
+        numbers[:] = np.where(numbers == ABSENT, ABSENT, used.searchsorted(numbers))
+    return list(tasks), [outputs[number] for number in used.tolist()]
+
+
+def _stretches(
+    tasks: Sequence[Task], under: Sequence[Store], reads_files: bool, memory: int
+) -> Iterator[tuple[Sequence[Task], float, float]]:
+    """The tasks in parts, with the share of the work before and after each."""
+    stages = [store for store in under if type(store) is Plan]
+    solves = any(plan.solver for plan in (*stages, *(task.plan for task in tasks)))
+    calls = any(type(store) is Called for store in under)
+    inner_terms = sum(plan.width for plan in stages)
+    terms = sum(len(pieces.rows) * (plan.width + inner_terms) for plan, pieces in tasks)
+    if not solves and not calls and terms <= 4 * _STRETCH_TERMS:
+        yield tasks, 0, 1
+        return
+    first = min(int(task.pieces.turns.min()) for task in tasks)
+    count = max(int(task.pieces.turns.max()) for task in tasks) + 1 - first
+    sizes, load = np.zeros(count), np.zeros(count)
+    inner_width = max((plan.width for plan in stages if plan.solver), default=0)
+    for plan, pieces in tasks:
+        written = np.bincount(pieces.turns - first, pieces.counts, count)
+        sizes = np.maximum(sizes, 2 * (plan.width + inner_terms) * written)
+        matrix = 8 * max(plan.width * bool(plan.solver), inner_width) ** 2
+        each = (plan.width + inner_terms) / _STRETCH_TERMS + _MATRIX_COPIES * matrix / memory
+        load += (written > 0) * each + calls * 4 * written / _STRETCH_BYTES
+    load = np.cumsum(load + (solves and reads_files) * sizes / _STRETCH_BYTES)
+    cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]
+    done = np.append(0, np.cumsum(sizes)) / max(sizes.sum(), 1)
+    for begin, end in itertools.pairwise(cuts):
+        if parts := between(tasks, first + begin, first + end):
+            yield parts, done[begin], done[end]

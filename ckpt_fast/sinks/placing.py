@@ -1,0 +1,183 @@
+"""Finds the place of each tensor of a result among those of a module or a dict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ckpt_fast import dtypes
+from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.engine import tables
+from ckpt_fast.engine.reading import first_difference
+from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
+from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing
+from ckpt_fast.formats.state_dicts import catalog_of_tensors
+from ckpt_fast.models import conversions, names, ties
+from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.models.conversions import Conversion, Part
+from ckpt_fast.tensors.catalog import Catalog
+
+if TYPE_CHECKING:
+    import torch
+
+Target: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor]"
+
+_AS_IT_IS = Conversion({}, {})
+
+
+class Placement(NamedTuple):
+    """It holds no tensor, and so keeps no target alive."""
+
+    tasks: list[Task]  # their outputs count within `names`, and then `views`
+    names: list[str]  # as the target has them
+    views: list[Part]
+    unfilled: Sequence[str] = ()  # the parts of those tensors that nothing goes into
+
+    def outputs(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        views = [part.view_of(tensors[part.sources[0]]) for part in self.views]
+        return [*map(tensors.__getitem__, self.names), *views]
+
+
+def tensors_of(target: Target) -> dict[str, torch.Tensor]:
+    import torch
+
+    if isinstance(target, torch.nn.Module):
+        # state_dict hooks may return copies, which it would do no good to write to.
+        own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
+        own.update(target.named_buffers(remove_duplicate=False))
+        return own
+    if not isinstance(target, Mapping) or isinstance(target, Checkpoint):
+        raise ArgumentError(
+            f"the target must be a module or a dict of tensors, not {type(target).__name__}"
+        )
+    return {name: value for name, value in target.items() if isinstance(value, torch.Tensor)}
+
+
+def place(result: Catalog, target: Target, model: Checkpoint | None) -> Placement:
+    """Check that every tensor has a place of its shape in the target, before anything is written."""
+    import torch
+
+    available = tensors_of(target)
+    lazy = torch.nn.parameter.is_lazy
+    shapes = {name: () if lazy(t) else tuple(t.shape) for name, t in available.items()}
+    failures = []
+    for conversion in _layouts(target, shapes, model):
+        theirs = conversion.saved_names(list(available))
+        found = names.match(result.names, theirs, ("the blend", "the target")).rows.tolist()
+        filled = {theirs[match]: name for name, match in zip(result.names, found) if match >= 0}
+        problems = [f"{name} has no place in it" for name in _homeless(result, filled, target)]
+        if model is not None and ties.says_tied(model.config):
+            saved = {
+                n: own.shape if (own := conversion.parts.get(n)) else shapes[n] for n in theirs
+            }
+            filled.update(ties.second_places(saved, filled))
+        used = [*(name for name in filled if name not in conversion.parts), *conversion.live]
+        live = catalog_of_tensors({name: available[name] for name in used}, "the target")
+        slots = conversion.apply(live) if conversion.parts else live
+        problems += _misfits(result, slots, filled) + _expanded(live, available)
+        if not problems:
+            chosen = {
+                own: name for own, name in filled.items() if slots.ties.get(own) not in filled
+            }
+            unfilled = [name for name in conversion.parts if name not in filled]
+            return route(result, chosen, live, conversion)._replace(unfilled=unfilled)
+        failures.append(problems)
+    problems = min(failures, key=len)
+    raise MismatchError(
+        f"the target does not fit {counted(len(problems), 'tensor')}:{listing(problems)}"
+    )
+
+
+def _layouts(
+    target: Target, shapes: Mapping[str, Shape], model: Checkpoint | None
+) -> Iterator[Conversion]:
+    """The likeliest first, since a square matrix would also fit the wrong way round."""
+    live = conversions.model_in(target)
+    as_saved = live and model is not None and (model.origin.files or model.conversion)
+    if not as_saved:
+        yield _AS_IT_IS
+    if model is not None:
+        yield from conversions.conversions(live or conversions.model_of(model.config), shapes)
+    if as_saved:
+        yield _AS_IT_IS
+
+
+def route(
+    result: Catalog,
+    filled: Mapping[str, str],
+    live: Catalog,
+    conversion: Conversion,
+    turns: Ints | None = None,
+) -> Placement:
+    """`filled` has the result's tensor for each saved name of the `live` ones."""
+    views: list[Part] = []
+    whole, in_runs = [], []
+    for own, name in filled.items():
+        part, row = conversion.parts.get(own), result.rows[name]
+        if part is None:
+            whole.append((row, live.rows[own], live.rows[own]))
+        elif part.strides is not None:
+            whole.append((row, len(live) + len(views), live.rows[part.sources[0]]))
+            views.append(part)
+        else:
+            slots = np.array([live.rows[source] for source in part.sources])[part.runs.parts]
+            in_runs.append((np.full_like(slots, row), slots, part.runs.places, *part.runs[1:]))
+    rows, slots, owners = np.array(whole, np.int64).reshape(-1, 3).T
+    pieces = Pieces.whole(result, rows, tables.operands(slots, 0, live.dtypes[owners]), turns)
+    if in_runs:
+        rows, slots, places, starts, counts = map(np.concatenate, zip(*in_runs))
+        codes = live.dtypes[slots]
+        sizes = dtypes.BITS[codes] // 8
+        outputs = tables.operands(slots, (starts - places) * sizes, codes)
+        unit = np.where(dtypes.IS_FLOAT[codes], 1, sizes)
+        runs = Pieces(
+            rows, places * unit, counts * unit, outputs, rows if turns is None else turns[rows]
+        )
+        pieces = Pieces.joined([pieces, runs])
+    return Placement(tasks_of(result, pieces), live.names, views)
+
+
+def _homeless(result: Catalog, filled: Mapping[str, str], target: Target) -> list[str]:
+    """Tensors with no place, apart from second names and what the model says that it ignores."""
+    placed = set(map(result.owner, filled.values()))
+    ignored = getattr(target, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return [
+        name
+        for name in result.names
+        if result.owner(name) not in placed and not any(re.search(p, name) for p in ignored)
+    ]
+
+
+def _misfits(result: Catalog, slots: Catalog, filled: Mapping[str, str]) -> list[str]:
+    problems = []
+    for own, name in filled.items():
+        row, slot = result.rows[name], slots.rows[own]
+        ours, theirs = result.dtype(row), slots.dtype(slot)
+        twin = filled.get(slots.ties.get(own, ""), name)
+        if result.shapes[row] != slots.shapes[slot]:
+            problems.append(
+                f"{name} is {list(result.shapes[row])}, but {list(slots.shapes[slot])} there"
+            )
+        elif ours is not theirs and not ours.kind == theirs.kind == "float":
+            problems.append(f"{name} is {ours}, but {theirs} there, and only floats are cast")
+        elif not _are_equal(result, twin, name):
+            problems.append(f"{name} differs from {twin}, and the target ties the two")
+    return problems
+
+
+def _are_equal(result: Catalog, a: str, b: str) -> bool:
+    if result.owner(a) == result.owner(b):
+        return True
+    return first_difference(result.select([a]), result.select([b])) is None
+
+
+def _expanded(live: Catalog, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    return [
+        f"{name} is an expanded view there, whose elements share memory"
+        for name, shape in zip(live.names, live.shapes)
+        if 0 in (steps := tensors[name].stride())
+        if any(size > 1 and not step for size, step in zip(shape, steps))
+    ]

@@ -1,0 +1,122 @@
+"""Lazy tensors, besides the sums of engine/plan.py. They are plain data, which the engine lowers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ckpt_fast.dtypes import Dtype, Ints, Shape
+from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Runs(NamedTuple):
+    """Runs of elements that follow one another, each from one of several tensors."""
+
+    parts: Ints
+    starts: Ints
+    counts: Ints
+
+    @classmethod
+    def of(cls, parts: Ints | int, starts: Ints, count: int) -> Runs:
+        """From runs of one length, of which those that adjoin are joined."""
+        parts = np.broadcast_to(parts, starts.shape)
+        breaks = (np.diff(starts) != count) | (np.diff(parts) != 0)
+        firsts = np.flatnonzero(np.append(True, breaks))
+        return cls(parts[firsts], starts[firsts], np.diff(firsts, append=len(starts)) * count)
+
+    @property
+    def places(self) -> Ints:
+        """Where each run starts in the whole."""
+        return self.counts.cumsum() - self.counts
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(Expression):
+    """A view, a concatenation or a choice of rows: runs of some tensors of one dtype."""
+
+    parts: Catalog
+    runs: Runs
+
+    @cached_property
+    def stores(self) -> list[Store]:  # type: ignore[override]
+        return self.parts.stores
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.runs.counts.sum()) * self.parts.dtype(0).bits // 8
+
+
+def gather(parts: Sequence[Stored], runs: Runs, shape: Shape) -> Stored:
+    """One run needs no expression."""
+    if len(runs.counts) == 1:
+        _, dtype, store, offset = parts[runs.parts[0]]
+        return Stored(shape, dtype, store, offset + int(runs.starts[0]) * dtype.bits // 8)
+    catalog = catalog_of([(str(number), *part) for number, part in enumerate(parts)])
+    return Stored(shape, parts[0].dtype, Gathered(catalog, runs))
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded(Expression):
+    """A result as a sink would write it in other dtypes, which rounds each sum just once."""
+
+    result: Catalog
+    tensors: Catalog  # the result, packed
+
+    @cached_property
+    def stores(self) -> list[Store]:  # type: ignore[override]
+        return self.result.stores
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensors.end
+
+
+@dataclass(frozen=True, eq=False)
+class Derivation(Expression):
+    """One tensor that Python works out from others."""
+
+    inputs: tuple[Stored, ...]
+    shape: Shape
+    dtype: Dtype  # fp32 or fp64
+
+    @cached_property
+    def stores(self) -> list[Store]:  # type: ignore[override]
+        return [tensor.store for tensor in self.inputs]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bits // 8
+
+    @property
+    def tensor(self) -> Stored:
+        return Stored(self.shape, self.dtype, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(Derivation):
+    """fp8 values times their scales."""
+
+    block: tuple[int, int]  # the rows and columns that share a scale
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Derivation):
+    """B @ A, or its transpose."""
+
+    transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Called(Derivation):
+    """Torch code, on whole tensors."""
+
+    # Takes a function that reads the inputs, and whether a result must be finite.
+    function: Callable[[Callable[[], list[torch.Tensor]], bool], torch.Tensor]
