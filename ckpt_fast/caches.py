@@ -85,6 +85,12 @@ class Cache(Generic[Key, Value]):
         _look_after_caches()
         return value
 
+    def touch(self, key: Key) -> bool:
+        """Whether there is a value, which then counts as used."""
+        if entry := self._entries.get(key):
+            self._entries[key] = entry[0], entry[1], time.monotonic()
+        return entry is not None
+
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
 

@@ -121,6 +121,15 @@ def local_path(location: str) -> Path:
     return hub.fetch(location) if location.startswith(hub.PREFIX) else locations.local(location)
 
 
+def known_files(sources: Iterable[object]) -> tuple[SourceFile, ...] | None:
+    """The files, if each source is the path of a safetensors file that was read before, as it is now."""
+    try:
+        files = tuple(map(SourceFile.open, sources))  # type: ignore[arg-type]
+    except (OSError, TypeError, ValueError):
+        return None
+    return files if all(map(_headers.touch, files)) else None
+
+
 def torch_file_at(location: PathLike) -> SourceFile | None:
     """The file at a path or address, if it is a single torch file."""
     path = local_path(os.fspath(location))

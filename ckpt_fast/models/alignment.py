@@ -18,6 +18,7 @@ from ckpt_fast.engine.plan import Plan, copy_plan, line_up
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import MismatchError, counted, listing
 from ckpt_fast.formats.adapters import has_factors
+from ckpt_fast.formats.sources import known_files
 from ckpt_fast.models import names, precision, quantized, roles, ties
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.models.overlaps import Overlap, overlaps, starts_of
@@ -26,8 +27,7 @@ from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Store, Stored, find_ties, unite
 from ckpt_fast.tensors.expressions import Gathered, Runs, gather
 
-# Callers often pass the same paths for every point of a curve. While a safetensors file is
-# unchanged, opening it gives the very same catalog.
+# Callers often pass the same paths for every point of a curve.
 _plans: Cache[tuple[object, ...], Plan] = Cache(500_000, lambda plan: plan.inputs.size)
 
 
@@ -65,9 +65,8 @@ def _swapped(result: Catalog, swap: Callable[[Any], Plan]) -> Catalog:
 
 def align_exactly(sources: Sequence[Source]) -> Plan:
     """Every checkpoint must have the same names and shapes, and every float is a weight."""
-    checkpoints = open_all(sources)
 
-    def make() -> Plan:
+    def make(checkpoints: Sequence[Checkpoint]) -> Plan:
         for own in checkpoints:
             if quantized.dequantized(own) is not own:
                 raise MismatchError(
@@ -83,7 +82,15 @@ def align_exactly(sources: Sequence[Source]) -> Plan:
             raise MismatchError("\n".join(problems))
         return _mean(pairings)
 
-    return _cached("exactly", checkpoints, make)
+    if isinstance(sources, list | tuple) and (files := known_files(sources)):
+        return _plans.get((*sources, *files), lambda: make(open_all(sources)))
+    checkpoints = open_all(sources)
+    if not all(type(store) is SourceFile for own in checkpoints for store in own.catalog.stores):
+        return make(checkpoints)  # the cache would keep tensors alive
+    # While a safetensors file is unchanged, opening it gives the very same catalog.
+    return _plans.get(
+        tuple((own.label, own.catalog) for own in checkpoints), lambda: make(checkpoints)
+    )
 
 
 def align(
@@ -109,8 +116,7 @@ def align(
     if kept.any() or any(parts):
         plan, whole = _in_parts(pairings, parts, kept, notes)
     else:
-        inputs = [model, *(pairing.input for pairing in pairings)]
-        plan, whole = _cached("by meaning", inputs, lambda: _mean(pairings, True)), None
+        plan, whole = replace(_mean(pairings), roles=roles.roles_of(model.catalog.names)), None
     if ties.says_tied(model.config) and ties.true_of(model, whole or plan.tensors) is not model:
         notes.append("the output's head is untied, because an input's is")
     recipe: dict[str, Any] = {"inputs": [checkpoint.origin.name for checkpoint in checkpoints]}
@@ -135,18 +141,11 @@ def _advice(pairings: Sequence[Pairing]) -> str:
     return f"Pass like= ({option}) to keep that model's own tensors and blend the shared ones."
 
 
-def _cached(how: str, models: Sequence[Checkpoint], make: Callable[[], Plan]) -> Plan:
-    if all(type(store) is SourceFile for own in models for store in own.catalog.stores):
-        return _plans.get((how, *((own.label, own.catalog) for own in models)), make)
-    return make()  # the cache would keep tensors alive
-
-
-def _mean(pairings: Sequence[Pairing], has_roles: bool = False) -> Plan:
+def _mean(pairings: Sequence[Pairing]) -> Plan:
     model, inputs = pairings[0].model.catalog, [pairing.input.catalog for pairing in pairings]
     rows, labels = [p.rows for p in pairings], [p.input.label for p in pairings]
     tensors = replace(model, dtypes=_promoted(pairings), ties=_common_ties(model, inputs, rows))
-    plan = line_up(tensors, inputs, rows, labels)
-    return replace(plan, roles=roles.roles_of(model.names)) if has_roles else plan
+    return line_up(tensors, inputs, rows, labels)
 
 
 def _promoted(pairings: Sequence[Pairing]) -> Ints:
@@ -246,7 +245,8 @@ def _in_parts(
         name, shape = model.names[row], model.shapes[row]
         how = f"{len(entries):,} of the {shape[axis]:,} {what} of {name!r}"
         others = f"; the rest are {label}'s" * (len(entries) < shape[axis])
-        notes.append(f"blended {how}{', matched by token' * (what == 'rows')}{others}")
+        if others or what != "rows":
+            notes.append(f"blended {how}{', matched by token' * (what == 'rows')}{others}")
         joined[name] = _joined(blended.tensor(name), rest.tensor(name), axis, entries)
     whole_tensors = unite([blended, rest.take(np.flatnonzero(kept).tolist())]).with_tensors(joined)
     return plan, replace(whole_tensors, ties=ties_in_all)

@@ -9,19 +9,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ckpt_fast import dtypes
+from ckpt_fast.caches import Cache
 from ckpt_fast.dtypes import Dtype, Ints
 from ckpt_fast.engine import memory, tables
-from ckpt_fast.engine.backends import device_errors, resolve_device
+from ckpt_fast.engine.backends import device_errors, open_backend, resolve_device
+from ckpt_fast.engine.lowering import lower
 from ckpt_fast.engine.plan import Plan
 from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
+from ckpt_fast.engine.tables import Work
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of, turns_of
 from ckpt_fast.models.conversions import Conversion
 from ckpt_fast.sinks.placing import route
+from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, catalog_of
 
 if TYPE_CHECKING:
     import torch
+
+_tables: Cache[object, tuple[Work, Ints, bool]] = Cache(500_000, lambda own: own[0].inputs.size)
 
 
 def state_dicts(
@@ -83,8 +89,35 @@ def _is_second(name: str, live: Catalog, conversion: Conversion) -> bool:
 def point(
     plan: Plan, weights: Sequence[float], dtype: Dtype | None, settings: Settings
 ) -> dict[str, torch.Tensor]:
-    result = plan.weighted(np.array([weights])).catalog()
-    return state_dicts([(result, result.cast(dtype), None)], settings)[0]
+    """One row of weights for all the tensors. Between files, only the first call writes a table."""
+    device, own, row = resolve_device(settings.device), plan.tensors, np.array(weights)
+    if device.type == "meta" or not all(type(store) is SourceFile for store in plan.stores):
+        result = plan.weighted(row[None]).catalog()
+        return state_dicts([(result, result.cast(dtype), None)], settings)[0]
+
+    def lowered() -> tuple[Work, Ints, bool]:
+        codes, rows = own.cast(dtype), np.flatnonzero([name not in own.ties for name in own.names])
+        pieces = Pieces.whole(own, rows, tables.operands(np.arange(len(rows)), 0, codes[rows]))
+        work, _ = lower([Task(plan, pieces)], [np.empty(0)] * len(rows), Settings())
+        return work, codes, dtypes.IS_INERT[codes].any()
+
+    work, codes, has_inert = _tables.get((own, plan.width, dtype and dtype.code), lowered)
+    if has_inert:
+        plan.weighted(row[None])  # which refuses to scale them
+    with device_errors(device):
+        state, tensors, _ = memory.new_state(own, codes, device)
+        stores, settings = (
+            [*tensors, *work.stores[len(tensors) :]],
+            replace(settings, device=device),
+        )
+        try:
+            work = Work(stores, work.jobs, work.inputs, row, work.masks, work.explain)
+            if fault := open_backend(stores, settings).mix(work):
+                raise work.explain(fault)
+        finally:
+            for file in stores[len(tensors) :]:
+                file.check()  # type: ignore[union-attr]
+    return state
 
 
 def stacked(

@@ -68,8 +68,9 @@ def settle(task: Task, outputs: list[torch.Tensor], gpu: Gpu | None, home: Setti
     once = np.bincount(pieces.rows, minlength=len(lengths)) == 1
     for row, slot in zip(pieces.rows.tolist(), pieces.outputs["store"].tolist()):
         output = outputs[slot]
-        whole = once[row] and output.shape == plan.tensors.shapes[row]
-        if whole and not output.is_contiguous() and (order := _memory_order(output)):
+        if output.is_contiguous() or not once[row] or output.shape != plan.tensors.shapes[row]:
+            continue
+        if order := _memory_order(output):
             orders[row], outputs[slot] = order, output.permute(order)
 
     def is_addressable(store: Store) -> bool:

@@ -24,7 +24,7 @@ from ckpt_fast.formats.state_dicts import catalog_of_tensors, is_plain
 from ckpt_fast.models.alignment import Alignment
 from ckpt_fast.sinks import placing, residency, targets
 from ckpt_fast.sinks.placing import Target
-from ckpt_fast.tensors.catalog import files_under
+from ckpt_fast.tensors.catalog import files_under, reads_only_files
 
 if TYPE_CHECKING:
     import torch
@@ -79,23 +79,24 @@ class Slider:
         self._check_files()
         tensors = placing.tensors_of(self._target)
         outputs = [tensor.detach() for tensor in placement.outputs(tensors)]
-        settings = {tensor.device: self._settings for tensor in outputs}
-        settings = {device: replace(own, device=device) for device, own in settings.items()}
+        devices = [tensor.device for tensor in outputs]
+        settings = {device: replace(self._settings, device=device) for device in set(devices)}
         homes = {
             device: own if _has_kernel(own) else self._host for device, own in settings.items()
         }
         # The curve's weights have to start the table.
         tasks = sorted(placement.tasks, key=lambda task: task.plan is not self._curve)
         if not self._own_plans:
-            places = [homes[tensor.device] for tensor in outputs]
+            places = [*map(homes.__getitem__, devices)]
             self._own_plans = {
                 t.plan: residency.with_own_anchors(t, places, self._host) for t in tasks
             }
             # The curve must go on seeing the anchor that is about to be overwritten as it is now.
-            memory = targets.Memory(outputs)
-            for plan, own in self._own_plans.items():
-                for store in memory.among(plan.stores) if plan.keeps_inputs else ():
-                    plan.stores[store] = own.stores[store]
+            if not reads_only_files(self._own_plans):
+                memory = targets.Memory(outputs)
+                for plan, own in self._own_plans.items():
+                    for store in memory.among(plan.stores):
+                        plan.stores[store] = own.stores[store]
         tasks = [Task(self._own_plans[plan], pieces) for plan, pieces in tasks]
         targets.check_exact_tensors(tasks)
         self._retire_parts()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ckpt_fast.errors import NonFiniteError
 from ckpt_fast.formats.state_dicts import identity
 from ckpt_fast.sinks.placing import Placement
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Expression, Store, everything_under, reads_only_files
+from ckpt_fast.tensors.catalog import Expression, Store, everything_under
 
 if TYPE_CHECKING:
     import torch
@@ -57,7 +57,8 @@ def by_device(tasks: list[Task], outputs: Sequence[torch.Tensor]) -> dict[torch.
 
 def protected(tasks: list[Task], outputs: Sequence[torch.Tensor], settings: Settings) -> list[Task]:
     """The tasks, reading copies of the inputs that writing the outputs would change too early."""
-    if reads_only_files(task.plan for task in tasks):
+    under = everything_under(task.plan for task in tasks)
+    if all(isinstance(store, SourceFile | Expression) for store in under):
         return tasks
     memory = Memory(outputs)
 
@@ -68,8 +69,8 @@ def protected(tasks: list[Task], outputs: Sequence[torch.Tensor], settings: Sett
             [stores[number]] = copies_of([bytes_of(stores[number])], own)
         return stores
 
-    for plan in everything_under(task.plan for task in tasks):
-        if isinstance(plan, Plan) and plan.keeps_inputs:  # in place, for every point of the curve
+    for plan in under:
+        if type(plan) is Plan and plan.keeps_inputs:  # in place, for every point of the curve
             copied(plan.stores, memory.among(plan.stores))
     return [
         task._replace(plan=replace(task.plan, stores=copied(list(task.plan.stores), numbers)))
@@ -84,13 +85,18 @@ def _read_too_late(task: Task, numbers: list[int], outputs: Sequence[torch.Tenso
     if not numbers:
         return []
     stores: list[Any] = task.plan.stores
-    slots = {identity(tensor): slot for slot, tensor in reversed(list(enumerate(outputs)))}
+    slots = {_place(tensor): slot for slot, tensor in reversed(list(enumerate(outputs)))}
     twins = np.full(len(stores) + 1, ABSENT)
     for number in (number for number in numbers if not isinstance(stores[number], Expression)):
-        twins[number] = slots.get(identity(stores[number]), ABSENT)
+        twins[number] = slots.get(_place(stores[number]), ABSENT)
     read, written = task.plan.inputs[task.pieces.rows], task.pieces.outputs[:, None]
     in_place = (twins[read["store"]] == written["store"]) & (read["offset"] == written["offset"])
     return np.intersect1d(read["store"][~in_place], numbers).tolist()
+
+
+def _place(tensor: torch.Tensor) -> object:
+    """Equal for tensors whose elements lie at the same addresses, as far as both go."""
+    return (tensor.data_ptr(), tensor.dtype) if tensor.is_contiguous() else identity(tensor)
 
 
 class Memory:
@@ -103,19 +109,21 @@ class Memory:
 
     def among(self, stores: Sequence[Store]) -> list[int]:
         """The numbers of the stores that lie in this memory, or are worked out from any that do."""
-        return [n for n, own in enumerate(stores) if any(map(self._holds, everything_under([own])))]
+        return list(compress(range(len(stores)), map(self._holds, stores)))
 
     def _holds(self, store: Store) -> bool:
-        if isinstance(store, SourceFile | Expression):
+        if type(store) is SourceFile:
             return False
-        start, end = _span(store)
+        if isinstance(store, Expression):
+            return any(map(self._holds, store.stores))
+        start, end = _span(store)  # type: ignore[arg-type]
         before = bisect_left(self._starts, end)
         return before > 0 and self._ends[before - 1] > start
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        return (start := tensor.data_ptr()), start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 

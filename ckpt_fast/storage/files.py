@@ -37,8 +37,11 @@ class SourceFile(NamedTuple):
 
     @classmethod
     def open(cls, path: PathLike, io: Io = "auto") -> SourceFile:
-        with file_errors(path):
+        try:
             status = os.stat(path)
+        except OSError:
+            with file_errors(path):  # entered only now, since it costs as much as the call
+                raise
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path} is not a regular file")
         # Not abspath, which would resolve `link/..` differently from the system.

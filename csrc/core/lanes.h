@@ -56,6 +56,7 @@ struct Scalar {
   using U32 = uint32_t;
   static constexpr int kWidth = 1;
   static constexpr bool kNativeHalf = false;
+  static constexpr bool kRounds = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
 
   template <class To, class From>

@@ -9,6 +9,7 @@ namespace ckpt {
 struct Tensor {
   const char* data;
   int32_t dtype;
+  int32_t rounded_to = kF64;  // as it is loaded, by lanes that have kRounds; fp64 changes nothing
 };
 
 struct Mix {

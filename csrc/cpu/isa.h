@@ -23,6 +23,7 @@
 
 namespace ckpt {
 
+constexpr int kRoundingBlock = 128;
 constexpr int kGramTile = 256;
 // Rows of a Gram matrix that are summed at a time. All 1,024 would take 134 MB of lanes.
 constexpr int kGramBand = 32;
@@ -36,6 +37,10 @@ struct Summary {
 struct Kernels {
   // Computes elements [begin, end) and returns the first fault among them.
   Fault (*mix)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
+
+  // The same for inputs that are rounded as they are loaded, over whole blocks. It gives up, and
+  // returns false, at a result that is not in range.
+  bool (*mix_rounding)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
 
   // See survey.h.
   void (*gram)(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,

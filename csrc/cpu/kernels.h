@@ -17,23 +17,31 @@ __attribute__((noinline)) Fault mix_elements(const Mix& mix, int64_t begin, int6
   return fault;
 }
 
-// Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements. `Two` says
-// that just two inputs have weight, as in any linear interpolation, which lets them stay in
-// registers.
-template <class L, bool Sparse, int N, class Fine = L, bool Two = false>
-Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
-  // Stores through char* may alias anything but a local whose address stays here.
-  Mix mix = shared;
+// A mix in local variables: stores through char* may alias anything but those. `Two` says that just
+// two inputs have weight, as in any linear interpolation, which lets them stay in registers.
+template <bool Two>
+struct LocalMix {
+  Mix mix;
   Tensor inputs[2];
   double weights[2];
-  if constexpr (Two) {
-    int second = mix.lead + 1;
-    while (mix.weights[second] == 0) ++second;
-    inputs[0] = mix.inputs[mix.lead], inputs[1] = mix.inputs[second];
-    weights[0] = mix.weights[mix.lead], weights[1] = mix.weights[second];
-    if (weights[1] == 0) __builtin_unreachable();
-    mix.inputs = inputs, mix.weights = weights, mix.lead = 0, mix.size = 2;
+
+  CKPT_INLINE explicit LocalMix(const Mix& shared) : mix(shared) {
+    if constexpr (Two) {
+      int second = mix.lead + 1;
+      while (mix.weights[second] == 0) ++second;
+      inputs[0] = mix.inputs[mix.lead], inputs[1] = mix.inputs[second];
+      weights[0] = mix.weights[mix.lead], weights[1] = mix.weights[second];
+      if (weights[1] == 0) __builtin_unreachable();
+      mix.inputs = inputs, mix.weights = weights, mix.lead = 0, mix.size = 2;
+    }
   }
+};
+
+// Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements.
+template <class L, bool Sparse, int N, class Fine = L, bool Two = false>
+Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
+  const LocalMix<Two> local(shared);
+  const Mix& mix = local.mix;
   const auto finer = [&shared](int64_t from, int64_t to) {
     if constexpr (N > 1) {
       return mix_blocks<Fine, Sparse, 1>(shared, from, to);
@@ -71,6 +79,32 @@ struct KernelSet {
     return fault;
   }
 
+  static bool mix_rounding(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache) {
+    if (is_sparse(mix.op)) return all_blocks<Rounding<Floats>, true, 2>(mix, begin, end);
+    const bool aligned = (uintptr_t(mix.out) + begin * item_size(mix.out_dtype)) % 64 == 0;
+    if (!bypass_cache || !aligned) return sum_rounding<Floats>(mix, begin, end);
+    const bool done = sum_rounding<StreamingFloats>(mix, begin, end);
+    StreamingFloats::fence();
+    return done;
+  }
+
+  template <class L>
+  static bool sum_rounding(const Mix& mix, int64_t begin, int64_t end) {
+    const bool two = mix.size == 2 && mix.weights[0] != 0 && mix.weights[1] != 0;
+    return two ? all_blocks<Rounding<L>, false, kUnroll, true>(mix, begin, end)
+               : all_blocks<Rounding<L>, false, kUnroll>(mix, begin, end);
+  }
+
+  template <class L, bool Sparse, int N, bool Two = false>
+  static bool all_blocks(const Mix& shared, int64_t begin, int64_t end) {
+    static_assert(kRoundingBlock % (N * L::kWidth) == 0);
+    const LocalMix<Two> local(shared);
+    for (int64_t i = begin; i < end; i += N * L::kWidth) {
+      if (!mix_block<L, Sparse, N>(local.mix, i)) return false;
+    }
+    return true;
+  }
+
   static Fault one_by_one(const Mix& mix, int64_t begin, int64_t end) {
     if (is_sparse(mix.op)) {
       return (mix.wide ? mix_elements<double, true> : mix_elements<float, true>)(mix, begin, end);
@@ -104,8 +138,8 @@ struct KernelSet {
   }
 
   using M = Measures<Floats, Doubles>;
-  static constexpr Kernels kKernels = {&mix,           &M::gram,  &M::summarize,
-                                       &M::magnitudes, &M::count, &M::add_masses};
+  static constexpr Kernels kKernels = {&mix,           &mix_rounding, &M::gram,      &M::summarize,
+                                       &M::magnitudes, &M::count,     &M::add_masses};
 };
 
 }  // namespace CKPT_TARGET

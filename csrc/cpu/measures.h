@@ -55,18 +55,21 @@ struct Measures {
     }
   }
 
-  // The commonest case, with the sums of gram_band kept in registers. Those of a few lanes are
-  // taken over a tile at a time, since the registers cannot hold all the lanes.
+  // The commonest case: the same sums as gram_band's, with no tile of doubles in between.
   static void gram_of_two(const Mix& mix, int64_t begin, int64_t end, bool relative,
                           double* scratch, double* result) {
     double* const sums = scratch + 2 * kGramTile;
     memset(sums, 0, sizeof(double) * 3 * kSumLanes);
     const int32_t dtype = mix.inputs[0].dtype == mix.inputs[1].dtype ? mix.inputs[0].dtype : kBytes;
     const int64_t rest = end - (end - begin) % kSumLanes;
-    const auto add = dtype == kBF16  ? add_pairs<Only<Floats, kBF16>>
-                     : dtype == kF16 ? add_pairs<Only<Floats, kF16>>
-                     : mix.wide      ? add_pairs<Doubles>
-                                     : add_pairs<Floats>;
+    const bool rounds = mix.inputs[0].rounded_to != kF64 || mix.inputs[1].rounded_to != kF64;
+    auto add = mix.wide ? add_pairs<Doubles>
+               : rounds ? add_pairs<Rounding<Floats>>
+                        : add_pairs<Floats>;
+    if (dtype == kF16 && !rounds) add = add_pairs<Only<Floats, kF16>>;
+    if (dtype == kBF16) {
+      add = rounds ? add_pairs<Rounding<Only<Floats, kBF16>>> : add_pairs<Only<Floats, kBF16>>;
+    }
     add(mix, begin, rest, relative, sums);
     if (rest < end) {
       const Tensor padded[] = {{reinterpret_cast<char*>(scratch), kF64},
@@ -85,32 +88,29 @@ struct Measures {
   }
 
   template <class L>
-  static void add_pairs(const Mix& shared, int64_t begin, int64_t end, bool relative,
-                        double* sums) {
-    constexpr int kHeld = Doubles::kWidth == 8 ? kDoubles : 2, kLanes = kHeld * Doubles::kWidth;
+  static void add_pairs(const Mix& mix, int64_t begin, int64_t end, bool relative, double* sums) {
+    (relative ? sum_pairs<L, true> : sum_pairs<L, false>)(mix, begin, end, sums);
+  }
+
+  template <class L, bool Relative>
+  static void sum_pairs(const Mix& shared, int64_t begin, int64_t end, double* sums) {
     const Tensor inputs[] = {shared.inputs[0], shared.inputs[1]};
     Mix mix = shared;
     mix.inputs = inputs;
-    for (int64_t tile = begin; tile < end; tile += 8 * kGramTile) {
-      const int64_t last = tile + 8 * kGramTile < end ? tile + 8 * kGramTile : end;
-      for (int lane = 0; lane < kSumLanes; lane += kLanes) {
-        Real sum[3][kHeld];
-        for (int s = 0; s < 3; ++s) memcpy(sum[s], sums + s * kSumLanes + lane, sizeof sum[s]);
-        for (int64_t i = tile + lane; i < last; i += kSumLanes) {
-          Real a[kHeld], b[kHeld];
-          load_wide<L>(mix, 0, i, a);
-          load_wide<L>(mix, 1, i, b);
-          CKPT_UNROLL
-          for (int n = 0; n < kHeld; ++n) {
-            if (relative) b[n] -= a[n];
-            sum[0][n] = Doubles::fma(a[n], a[n], sum[0][n]);
-            sum[1][n] = Doubles::fma(b[n], a[n], sum[1][n]);
-            sum[2][n] = Doubles::fma(b[n], b[n], sum[2][n]);
-          }
-        }
-        for (int s = 0; s < 3; ++s) memcpy(sums + s * kSumLanes + lane, sum[s], sizeof sum[s]);
+    Real sum[3][kDoubles], a[kDoubles], b[kDoubles];
+    memcpy(sum, sums, sizeof sum);
+    for (int64_t i = begin; i < end; i += kSumLanes) {
+      load_wide<L>(mix, 0, i, a);
+      load_wide<L>(mix, 1, i, b);
+      CKPT_UNROLL
+      for (int n = 0; n < kDoubles; ++n) {
+        if constexpr (Relative) b[n] -= a[n];
+        sum[0][n] = Doubles::fma(a[n], a[n], sum[0][n]);
+        sum[1][n] = Doubles::fma(b[n], a[n], sum[1][n]);
+        sum[2][n] = Doubles::fma(b[n], b[n], sum[2][n]);
       }
     }
+    memcpy(sums, sum, sizeof sum);
   }
 
   // Narrow floats are decoded in lanes of fp32, which are twice as many and have the hardware's

@@ -3,10 +3,36 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/isa.h"
+
 namespace ckpt {
 
 // Elements of all its inputs that a derived job reads at a time.
 constexpr int64_t kInnerElements = 1 << 18;
+
+// The first job that has bytes from `offset` on.
+static std::vector<const Job*>::const_iterator job_at(const Derived& derived, int64_t offset) {
+  const auto& jobs = derived.by_place;
+  return std::partition_point(jobs.begin(), jobs.end(), [offset](const Job* job) {
+    return first_byte(*job) + job->count * item_size(job->out.dtype) <= offset;
+  });
+}
+
+// If elements [begin, end) of an operand are just a cast to 16 bits, what they are a cast of.
+static const Operand* cast_from(const Stores& stores, const Operand& operand, int64_t begin,
+                                int64_t end) {
+  const Derived* derived = stores.derived(operand);
+  if (!derived || item_size(operand.dtype) != 2) return nullptr;
+  const auto found = job_at(*derived, operand.offset + 2 * begin);
+  if (found == derived->by_place.end()) return nullptr;
+  const Job& job = **found;
+  const Operand& source = derived->table.inputs[job.first_input];
+  const bool covers = job.out.offset == operand.offset && job.out.dtype == operand.dtype &&
+                      job.start <= begin && end <= job.start + job.count;
+  const bool casts = job.inputs == 1 && job.op == kSum && job.role == kWeight &&
+                     derived->table.weights[job.first_weight] == 1 && source.dtype != kF64;
+  return covers && casts ? &source : nullptr;
+}
 
 char* Scratch::reserve(int64_t size) {
   if (capacity_ < size) bytes_.reset(new char[(capacity_ = size) + kPage]);
@@ -14,11 +40,34 @@ char* Scratch::reserve(int64_t size) {
 }
 
 Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end) {
+  return gather(table, stores, job, begin, end, false);
+}
+
+std::optional<Mix> Reader::gather_uncast(const Table& table, Stores& stores, const Job& job,
+                                         int64_t begin, int64_t end) {
+  if (!stores.derives() || job.role != kWeight || (end - begin) % kRoundingBlock != 0) return {};
+  bool casts = false, wide = job.out.dtype == kF64;
+  for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
+    const Operand& input = table.inputs[job.first_input + k];
+    casts |= cast_from(stores, input, begin, end) != nullptr, wide |= input.dtype == kF64;
+  });
+  if (!casts || wide) return {};
+  return gather(table, stores, job, begin, end, true);
+}
+
+Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end,
+                   bool uncast) {
   Mix mix = mix_of(table, job);
   inputs_.resize(job.inputs);
   if (job.role == kPicked) weights_.resize(job.inputs), keep_heaviest(mix, weights_.data());
   for_each_read(job.op, mix.weights, job.inputs, [&](int k) {
-    inputs_[k] = fetch(stores, table.inputs[job.first_input + k], begin, end);
+    const Operand& input = table.inputs[job.first_input + k];
+    if (const Operand* source = uncast ? cast_from(stores, input, begin, end) : nullptr) {
+      inputs_[k] = fetch(*stores.derived(input)->stores, *source, begin, end);
+      inputs_[k].rounded_to = input.dtype;
+    } else {
+      inputs_[k] = fetch(stores, input, begin, end);
+    }
   });
   mix.inputs = inputs_.data();
   classify(mix);
@@ -30,7 +79,7 @@ Tensor Reader::fetch(Stores& stores, const Operand& operand, int64_t begin, int6
   if (!derived && !stores.is_file(operand)) return {stores.address(operand), operand.dtype};
   const int64_t skipped = begin * item_size(operand.dtype);
   const int64_t size = (end - begin) * item_size(operand.dtype);
-  char*& data = fetched_[{operand.store, operand.offset + skipped, size}];
+  char*& data = fetched_[{&stores, operand.store, operand.offset + skipped, size}];
   if (!data) {
     if (buffers_.size() < fetched_.size()) buffers_.emplace_back();
     data = buffers_[fetched_.size() - 1].reserve(size);
@@ -46,9 +95,7 @@ Tensor Reader::fetch(Stores& stores, const Operand& operand, int64_t begin, int6
 
 void Reader::work_out(const Derived& derived, int64_t offset, char* to, int64_t size) {
   const auto& jobs = derived.by_place;
-  auto next = std::partition_point(jobs.begin(), jobs.end(), [offset](const Job* job) {
-    return first_byte(*job) + job->count * item_size(job->out.dtype) <= offset;
-  });
+  auto next = job_at(derived, offset);
   int64_t at = offset;
   for (; next != jobs.end() && first_byte(**next) < offset + size; ++next) {
     const Job& job = **next;

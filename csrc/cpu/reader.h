@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -24,15 +25,20 @@ class Reader {
  public:
   // A mix with no output yet, valid for elements [begin, end) until the next call.
   Mix gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end);
+  // The same with its casts left for the kernel's load, if it has some and suits such a kernel.
+  std::optional<Mix> gather_uncast(const Table& table, Stores& stores, const Job& job,
+                                   int64_t begin, int64_t end);
   void next_chunk() { fetched_.clear(); }
 
  private:
+  Mix gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end,
+             bool uncast);
   Tensor fetch(Stores& stores, const Operand& operand, int64_t begin, int64_t end);
   void work_out(const Derived& derived, int64_t offset, char* to, int64_t size);
 
   std::vector<Tensor> inputs_;
   std::vector<double> weights_;
-  std::map<std::tuple<int32_t, int64_t, int64_t>, char*> fetched_;
+  std::map<std::tuple<const Stores*, int32_t, int64_t, int64_t>, char*> fetched_;
   std::vector<Scratch> buffers_;
   std::unique_ptr<Reader> inner_;  // for the jobs of derived stores
 };

@@ -34,13 +34,7 @@ class Worker {
       const int64_t end = std::min(chunk.end, begin + chunk.step);
       if (begin > chunk.begin) reader_.next_chunk();
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
-        Mix mix = reader_.gather(table_, stores_, table_.jobs[j], begin, end);
-        mix.out = outputs_[j - chunk.first_job];
-        const int64_t size = item_size(mix.out_dtype);
-        const bool large = outgrows_cache_ && !is_buffered(table_.jobs[j]) && end - begin >= kPage;
-        // New pages come zeroed, and so already in the cache.
-        const bool bypass_cache = large && !populate(mix.out + begin * size, (end - begin) * size);
-        const Fault fault = kernels_.mix(mix, begin, end, bypass_cache);
+        const Fault fault = mix(table_.jobs[j], outputs_[j - chunk.first_job], begin, end);
         if (fault != kNoFault && !report(j, fault)) return false;
       }
     }
@@ -52,6 +46,30 @@ class Worker {
                     (chunk.end - chunk.begin) * size);
     }
     return true;
+  }
+
+  Fault mix(const Job& job, char* out, int64_t begin, int64_t end) {
+    const int64_t size = item_size(job.out.dtype);
+    const bool large = outgrows_cache_ && !is_buffered(job) && end - begin >= kPage;
+    // New pages come zeroed, and so already in the cache.
+    const bool bypass_cache = large && !populate(out + begin * size, (end - begin) * size);
+    // Whatever that kernel gives up on is done again in two steps, which finds whose fault it is.
+    // So it must not have written over an input.
+    if (auto uncast = reader_.gather_uncast(table_, stores_, job, begin, end);
+        uncast && !is_in_place(job)) {
+      uncast->out = out;
+      if (kernels_.mix_rounding(*uncast, begin, end, bypass_cache)) return kNoFault;
+    }
+    Mix mix = reader_.gather(table_, stores_, job, begin, end);
+    mix.out = out;
+    return kernels_.mix(mix, begin, end, bypass_cache);
+  }
+
+  bool is_in_place(const Job& job) const {
+    const Operand* inputs = table_.inputs + job.first_input;
+    return !is_buffered(job) && std::any_of(inputs, inputs + job.inputs, [&](const Operand& input) {
+      return input.store >= 0 && stores_.address(input) == stores_.address(job.out);
+    });
   }
 
   bool is_buffered(const Job& job) const { return job.out.store < 0 || stores_.is_file(job.out); }

@@ -51,6 +51,7 @@ class Stores {
 
   // The other table and its stores must outlive this.
   void derive(int32_t store, Derived derived);
+  bool derives() const { return !derived_.empty(); }
   const Derived* derived(const Operand& operand) const {
     return derived_.empty() ? nullptr : derived_[operand.store].get();
   }

@@ -8,12 +8,17 @@
 namespace ckpt {
 
 template <class MakeVisitor>
-void Survey::visit(bool whole_jobs, MakeVisitor make_visitor) const {
+void Survey::visit(bool whole_jobs, MakeVisitor make_visitor, bool rounds_pairs) const {
   parallel_for(crew, Schedule(table, stores, whole_jobs), [&] {
     return [&, reader = Reader(), visitor = make_visitor()](const Chunk& chunk) mutable {
       reader.next_chunk();
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
-        visitor(j, reader.gather(table, stores, table.jobs[j], chunk.begin, chunk.end), chunk);
+        const Job& job = table.jobs[j];
+        const auto uncast = rounds_pairs && job.inputs == 2
+                                ? reader.gather_uncast(table, stores, job, chunk.begin, chunk.end)
+                                : std::nullopt;
+        visitor(j, uncast ? *uncast : reader.gather(table, stores, job, chunk.begin, chunk.end),
+                chunk);
       }
       return true;
     };
@@ -32,14 +37,17 @@ void Survey::for_each_tile(const Mix& mix, int64_t begin, int64_t end, Visit vis
 }
 
 void Survey::gram(bool relative, double* results) const {
-  visit(true, [&] {
-    return [&, scratch = Scratch()](int64_t job, const Mix& mix, const Chunk& chunk) mutable {
-      const int64_t size = mix.size;
-      char* room = scratch.reserve(8 * size * (kGramTile + kGramBand * kSumLanes));
-      kernels.gram(mix, chunk.begin, chunk.end, relative, reinterpret_cast<double*>(room),
-                   results + job * size * size);
-    };
-  });
+  visit(
+      true,
+      [&] {
+        return [&, scratch = Scratch()](int64_t job, const Mix& mix, const Chunk& chunk) mutable {
+          const int64_t size = mix.size;
+          char* room = scratch.reserve(8 * size * (kGramTile + kGramBand * kSumLanes));
+          kernels.gram(mix, chunk.begin, chunk.end, relative, reinterpret_cast<double*>(room),
+                       results + job * size * size);
+        };
+      },
+      true);
 }
 
 void Survey::summarize(Summary* results) const {

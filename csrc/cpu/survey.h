@@ -32,8 +32,9 @@ struct Survey {
   void locate(Cut* cuts) const;
 
  private:
+  // With `rounds_pairs`, the visitor itself does the casts of a job that has two inputs.
   template <class MakeVisitor>
-  void visit(bool whole_jobs, MakeVisitor make_visitor) const;
+  void visit(bool whole_jobs, MakeVisitor make_visitor, bool rounds_pairs = false) const;
   template <class Visit>
   void for_each_tile(const Mix& mix, int64_t begin, int64_t end, Visit visit) const;
 };

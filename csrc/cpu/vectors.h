@@ -1,7 +1,7 @@
 // Lanes over GCC and Clang vector types. An instruction set overrides what they compile badly.
 #pragma once
 
-#include "core/lanes.h"
+#include "core/convert.h"
 
 namespace ckpt {
 inline namespace CKPT_TARGET {
@@ -23,6 +23,7 @@ struct Vectors {
   using U32 = Of<uint32_t>;
   static constexpr int kWidth = Width;
   static constexpr bool kNativeHalf = false;
+  static constexpr bool kRounds = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
 
   template <class To, class From>
@@ -136,6 +137,37 @@ struct Vectors {
 template <class L, Dtype D>
 struct Only : L {
   static constexpr int32_t kOnlyDtype = D;
+};
+
+// For inputs that are cast to 16 bits as they are loaded. What is out of range becomes infinite.
+template <class L>
+struct Rounding : L {
+  using Real = typename L::Real;
+  static constexpr bool kRounds = true;
+
+  template <int N>
+  static CKPT_INLINE void round(int32_t dtype, Real (&values)[N]) {
+    if (dtype == kF16) {
+      CKPT_UNROLL
+      for (int n = 0; n < N; ++n) {
+        if constexpr (L::kNativeHalf) {
+          values[n] = L::from_half(L::to_half(values[n]));
+        } else {
+          values[n] = through<Half>(values[n], kF16);
+        }
+      }
+    } else if (dtype == kBF16) {
+      CKPT_UNROLL
+      for (int n = 0; n < N; ++n) values[n] = through<BFloat>(values[n], kBF16);
+    }
+  }
+
+  template <class Format>
+  static CKPT_INLINE Real through(Real value, int32_t dtype) {
+    const auto magnitude = bit_cast<typename L::Bits>(value) & ~kSignBit<float>;
+    const Real rounded = Format::template widen<L>(Format::template narrow<L>(value));
+    return magnitude <= largest_in_range<float>(dtype) ? rounded : value * __builtin_inff();
+  }
 };
 
 // For a sum whose inputs and output are all bf16, the commonest by far. Even elements go to one
