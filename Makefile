@@ -48,7 +48,7 @@ bench: $(VENV)/.dev $(BUILT) peers
 # In the active Python, with no network. docs/gpu.md lists what they need. Every part runs even if
 # another fails, and each can be run alone.
 GPU_PARTS := gpu-tests gpu-nvrtc gpu-bench-kernels gpu-bench-streams gpu-memcheck gpu-racecheck
-GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,contract \
+GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,chains contract \
 	conversions curve dropin_files gpu_builds gpu_routes gpu_statistics memory_sinks merge slider \
 	special_tensors))
 GPU_BENCH := $(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet

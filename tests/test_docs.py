@@ -36,9 +36,6 @@ def runnable(page):
 )
 def test_code_blocks(page, tmp_path, monkeypatch, model):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(
-        METHODS, "equal_norms", METHODS["karcher"]
-    )  # so that the manual's is undone
     for seed, name in enumerate(
         ["base", "a", "b", "c", "d", *(f"run/checkpoint-{i}" for i in range(5))]
     ):

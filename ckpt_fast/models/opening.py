@@ -13,14 +13,18 @@ from ckpt_fast.models.quantized import dequantized
 def opened(checkpoint: Checkpoint, as_saved: bool = True) -> Checkpoint:
     """With a live model laid out as it is saved, scales applied, and a tied head known as one."""
     if as_saved and (live := conversions.model_in(checkpoint.origin.module)):
+        # A tied tensor goes by the name that is saved, which decides its draws.
+        unsaved = {live[0] + name for name in getattr(live[1], "all_tied_weights_keys", ())}
+        if unsaved.intersection(checkpoint.catalog.ties.values()):
+            names = sorted(checkpoint, key=unsaved.__contains__)
+            checkpoint = checkpoint.altered(checkpoint.catalog.select(names))
         conversion = next(conversions.conversions(live, checkpoint.shapes), None)
         if conversion is None:
             warn(f"cannot follow how transformers saves {checkpoint.label}; it is read as it is")
         elif conversion.parts:
             checkpoint = checkpoint.altered(conversion.apply(checkpoint.catalog), module=None)
             checkpoint.conversion = conversion
-    model = dequantized(checkpoint)
-    return ties.settled(model) if ties.says_tied(model.config) else model
+    return ties.opened(dequantized(checkpoint))
 
 
 def as_published(models: Sequence[Checkpoint]) -> list[Checkpoint]:

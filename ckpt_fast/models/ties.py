@@ -82,6 +82,13 @@ def _stating(model: Checkpoint, tied: bool) -> Checkpoint:
     return configs.edited(model, edit)
 
 
+def opened(model: Checkpoint) -> Checkpoint:
+    if says_tied(model.config):
+        return settled(model)
+    # Some loaders go by the language model's own setting.
+    return _stating(model, False) if configs.text_part(model.config).get(_TIE_SETTING) else model
+
+
 def settled(model: Checkpoint) -> Checkpoint:
     """With a stored head known as the embedding's second name if it is a copy, or else as untied."""
     catalog, config = model.catalog, model.config
