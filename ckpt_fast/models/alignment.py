@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from ckpt_fast.formats.sources import known_files
 from ckpt_fast.models import names, precision, quantized, roles, ties
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.models.overlaps import Overlap, overlaps, starts_of
-from ckpt_fast.models.pairing import Pairing, described, pair_up
+from ckpt_fast.models.pairing import Pairing, described, has_other_layers, pair_up
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Store, Stored, find_ties, unite
 from ckpt_fast.tensors.expressions import Gathered, Runs, gather
@@ -135,6 +136,8 @@ def refuse_adapters(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def _advice(pairings: Sequence[Pairing]) -> str:
+    if any(map(has_other_layers, pairings)) and not importlib.util.find_spec("transformers"):
+        return "If one has its experts fused or its tensors renamed, pip install transformers."
     richer = [pairing.input for pairing in pairings if pairing.extra()]
     chosen = richer[-1] if richer else pairings[0].model
     option = f"--like {shlex.quote(chosen.label)}" if chosen.origin.files else "--like"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ckpt_fast.errors import MismatchError, needs_extra
+from ckpt_fast.errors import MismatchError, MissingPackageError
 from ckpt_fast.models import configs
 from ckpt_fast.models.configs import Config
 
@@ -95,8 +95,13 @@ def _hides_windows(config: Config) -> bool:
 
 def _spelled_out(config: Config) -> Config:
     """With the lists that transformers makes from the rules, and from its own defaults."""
-    with needs_extra("transformers", "transformers"):
+    try:
         from transformers import AutoConfig
+    except ImportError:
+        raise MissingPackageError(
+            "which layers of this model have which attention is decided by its architecture. To "
+            "slice it, pip install transformers"
+        ) from None
     full: Config = {}
     with suppress(Exception):  # whatever it makes of an architecture that it does not know
         full = AutoConfig.for_model(**copy.deepcopy(dict(config))).to_dict()

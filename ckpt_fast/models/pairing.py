@@ -86,15 +86,15 @@ def pair_up(checkpoints: Sequence[Checkpoint], like: Checkpoint | None) -> list[
     models = [*map(opening.opened, given)]
     place = 0 if like is None else given.index(like)
     pairings = _paired(models[place], models[: len(checkpoints)], like is None)
-    if any(map(_has_other_layers, pairings)):
+    if any(map(has_other_layers, pairings)):
         models = opening.as_published(models)
         again = _paired(models[place], models[: len(checkpoints)], like is None)
-        if not any(map(_has_other_layers, again)):
+        if not any(map(has_other_layers, again)):
             return again
     return pairings
 
 
-def _has_other_layers(pairing: Pairing) -> bool:
+def has_other_layers(pairing: Pairing) -> bool:
     """Whether each side has tensors in its layers that the other lacks, as when one is fused."""
     ours, theirs = pairing.model.catalog.names, pairing.input.catalog.names
     lacks = any(layer_of(ours[row]) for row in pairing.missing().tolist())
