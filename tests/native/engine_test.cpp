@@ -2,6 +2,7 @@
 // all the results, for comparison between processors. An argument names the set expected to be
 // best.
 #include <cmath>
+#include <deque>
 
 #include "cases.h"
 #include "core/ops.h"
@@ -119,6 +120,56 @@ void test_measuring(Digest& digest) {
   }
 }
 
+// Reads each float input of a case through a cast to 16 bits, in one job or two, and compares that
+// with casting the inputs beforehand.
+void test_derived_stores() {
+  for (uint32_t seed = 0; seed < 200; ++seed) {
+    Case casting(seed);
+    casting.jobs.resize(1);
+    if (is_exact(casting.jobs[0].op)) continue;
+    if (seed % 4) casting.jobs[0].count -= casting.jobs[0].count % kRoundingBlock;
+    Case outer = casting;
+    const Job job = casting.jobs[0];
+    const int32_t dtype = seed % 3 ? kF16 : kBF16;
+    const auto first = int32_t(casting.stores.size());
+    casting.jobs.clear(), casting.weights = {1};
+    for (int k = 0; k < job.inputs; ++k) {
+      if (outer.weights[job.first_weight + k] == 0) continue;
+      const Operand out{0, int32_t(casting.stores.size()), dtype};
+      const int64_t cut = seed % 5 ? job.count : job.count / 3;
+      casting.stores.emplace_back(2 * (job.start + job.count));
+      casting.jobs.push_back({out, job.start, cut, job.first_input + k, 0, 1, kSum, kWeight, k});
+      casting.jobs.push_back(casting.jobs.back());
+      casting.jobs.back().start += cut, casting.jobs.back().count = job.count - cut;
+      outer.inputs[job.first_input + k] = out;
+    }
+    outer.stores = casting.stores;
+    Case expected = outer;
+    casting.run_on_cpu(kPortableKernels, 1);
+    expected.stores = casting.stores;
+    const std::vector<Fault> faults = expected.run_on_cpu(kPortableKernels, 1);
+
+    for (const Isa& isa : supported_isas()) {
+      Case actual = outer;
+      const std::vector<Extent> extents = actual.extents();
+      std::deque<Stores> inner;
+      Stores stores(extents.data(), extents.size(), {});
+      for (size_t j = 0; j < casting.jobs.size(); j += 2) {
+        Table table = casting.table();
+        table.jobs += j, table.size = 2;
+        inner.emplace_back(extents.data(), extents.size(), std::vector<FileSpec>{});
+        stores.derive(first + int32_t(j / 2),
+                      {table, &inner.back(), isa.kernels->mix, [](auto...) {}});
+      }
+      std::vector<Fault> found(1);
+      run(actual.table(), stores, Schedule(actual.table(), stores), *isa.kernels,
+          {3, nullptr, 1 << 18}, false, found.data());
+      CHECK(found == faults);
+      CHECK(actual.stores[job.out.store] == expected.stores[job.out.store]);
+    }
+  }
+}
+
 void test_splines(Digest& digest) {
   const std::vector<double> at{0, 0.1, 0.35, 0.4, 0.7, 0.9, 1};
   for (int order = 0; order < 7; ++order) {
@@ -152,6 +203,7 @@ int main(int argc, char** argv) {
   Digest digest;
   test_mixing(digest);
   test_measuring(digest);
+  test_derived_stores();
   test_splines(digest);
   test_a_job_outside_its_store_is_refused();
   printf("%016llx\n", digest.value);
