@@ -125,6 +125,23 @@ def test_a_module_blends_with_a_state_dict_and_goes_into_one(saved):
     torch.testing.assert_close(target, expected)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "llava"])
+def test_models_inside_a_module_keep_the_names_that_load_state_dict_takes(kind, tmp_path):
+    def wrapped(seed):
+        return torch.nn.ModuleDict({"model": make(kind, seed), "loss": torch.nn.MSELoss()})
+
+    a, b = weights(wrapped(1)), weights(wrapped(2))
+    expected = {name: (a[name] + b[name]) / 2 for name in a}
+    torch.save(b, tmp_path / "b.pt")
+    for number, sources in enumerate([[wrapped(1), b], [tmp_path / "b.pt", wrapped(1)]]):
+        blend = cf.blend(sources)
+        blend.save(path := tmp_path / f"{number}.safetensors")
+        blend.into(target := wrapped(0))
+        blend.into(as_dict := weights(wrapped(0)))
+        for result in (blend.state_dict(), load(path), weights(target), as_dict):
+            assert_identical(result, expected)
+
+
 def test_joined_permuted_and_transposed_tensors_follow_the_rules_of_transformers(device):
     from transformers.core_model_loading import (
         Chunk,
@@ -149,7 +166,10 @@ def test_joined_permuted_and_transposed_tensors_follow_the_rules_of_transformers
 
     expected = cf.merge("dare_linear", [as_saved(with_rules(1))], as_saved(with_rules(0)), **TIES)
     target = with_rules(0).to(device)
-    cf.merge("dare_linear", [with_rules(1)], target, **TIES).into(target)
+    blend = cf.merge("dare_linear", [with_rules(1)], target, **TIES)
+    in_memory = blend.state_dict(device=device)
+    blend.into(target)
+    assert_identical(in_memory, weights(target))
     assert_identical(as_saved(target), expected.state_dict())
     slider = cf.Curve([with_rules(1), with_rules(2)]).bind(target)
     slider.set(1)

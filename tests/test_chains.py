@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -93,7 +94,6 @@ def test_a_blend_is_a_checkpoint_with_its_config_and_tokenizer():
     cf.blend([blend, "out"]).save("again")
     assert sorted(os.listdir("again")) == [
         "config.json",
-        "mergekit_config.yml",
         "model.safetensors",
         "tokenizer_config.json",
     ]
@@ -259,6 +259,7 @@ def test_a_function_gets_the_base_first_and_is_rounded_once(device):
         (lambda own, name: None, cf.ArgumentError, "not NoneType"),
         (lambda own, name: own[0][None], cf.ArgumentError, r"shape \[.*not \[1"),
         (lambda own, name: own[0].div_(0), cf.NonFiniteError, "the function gave NaN"),
+        (lambda own, name: own[0].double() * 1e300, cf.NonFiniteError, "NaN or infinity"),
         (lambda own, name: {}[name], KeyError, "."),
     ],
 )
@@ -325,3 +326,33 @@ def test_into_plans_again_only_for_a_target_that_has_changed(monkeypatch):
     target["bias"] = torch.zeros(6)
     with pytest.raises(cf.MismatchError, match="but \\[6\\] there"):
         blend.into(target)
+
+
+def test_a_function_may_reuse_its_memory_and_makes_a_tied_tensor_once():
+    def method(own, name):
+        calls.append(name)
+        return torch.add(*own, out=scratch)
+
+    calls, scratch, shared = [], torch.empty(3), torch.ones(3)
+    model = {"x": shared, "y": shared, "z": torch.zeros(3)}
+    cf.merge(method, [model, model]).save("out.safetensors")
+    assert {name: own[0].item() for name, own in load(Path("out.safetensors")).items()} == {
+        "x": 2,
+        "y": 2,
+        "z": 0,
+    }
+    assert calls == ["x", "z"]
+
+
+def test_a_blend_can_be_pickled():
+    blend = STAGES["slerp"](STAGES["ties"](*"abc"), "b", "c")
+    assert_identical(pickle.loads(pickle.dumps(blend)).state_dict(), blend.state_dict())
+
+
+def test_a_chain_that_is_too_deep_says_so():
+    soup = cf.copy({"w": torch.ones(2)})
+    for _ in range(99):
+        soup = cf.blend([soup], [1.01])
+    assert soup.state_dict()["w"][0].item() == pytest.approx(1.01**99, rel=1e-5)
+    with pytest.raises(cf.ArgumentError, match="stages deep"):
+        cf.blend([cf.blend([soup])])

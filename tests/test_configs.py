@@ -70,6 +70,8 @@ def test_quantization_leaves_nested_configs_and_later_stages(order, tmp_path):
         tmp_path / "p", {"w.weight": torch.ones(4, 4).bfloat16()}, config={"dtype": "bfloat16"}
     )
     assert cf.copy("q").config == cf.Checkpoint("q").config
+    with pytest.raises(cf.MismatchError, match="would cast without them"):
+        cf.copy("q").save("out", dtype="bf16")
     for blend in (cf.blend([cf.copy("q"), "p"][::order]), linear(*"pq"[::order], base_model="q")):
         assert "quantization" not in json.dumps(blend.config)
         assert (blend.config["dtype"], blend["w.weight"][0, 0].item()) == ("bfloat16", 1.5)
@@ -91,13 +93,33 @@ def test_what_a_16_bit_model_keeps_in_fp32_stays_so(tmp_path):
     bias, router = "model.layers.0.gate.e_score_correction_bias", "model.layers.0.gate.weight"
     wide = {bias: torch.linspace(6.9, 7, 8), router: torch.randn(2, 32)}
     rest = {"model.layers.0.up.weight": torch.randn(64, 32).bfloat16()}
-    vae = {"vae.up.0.weight": torch.randn(4, 4), "vae.up.0.bias": torch.randn(4)}
+    vae = {"vae.up.0.weight": torch.randn(4, 4), "vae.out.bias": torch.randn(4)}
     save_model(tmp_path / "a", wide | rest | vae)
     cf.blend(["a", "a"]).save("saved", dtype="fp16")
     linear("a", "a", dtype="float16").save("recipe")
     for result in (load(tmp_path / "saved"), load(tmp_path / "recipe")):
         assert all(torch.equal(result[name], wide[name]) for name in wide)
         assert {result[name].dtype for name in rest | vae} == {torch.float16}
+    in_fp32 = cf.copy("a").state_dict("fp32")
+    for sources in (["a", in_fp32], [in_fp32, "a"]):
+        cf.blend(sources).save("mixed", dtype="bf16", overwrite=True)
+        assert torch.equal(load(tmp_path / "mixed")[bias], wide[bias])
     assert cf.copy("a").state_dict("fp16")[bias].dtype is torch.float16
     cf.copy(wide).save("all-fp32", dtype="bf16")
     assert {tensor.dtype for tensor in load(tmp_path / "all-fp32").values()} == {torch.bfloat16}
+
+
+def test_a_tokenizers_model_leaves_no_stale_id_and_drops_no_head(tmp_path):
+    for seed, (name, size) in enumerate([("large", 65), ("small", 64)]):
+        llama(
+            seed, tied=bool(seed), vocabulary=size, pad_token_id=None if seed else 64
+        ).save_pretrained(name)
+        files_in(tmp_path / name, {"tokenizer.json": {"model": {"vocab": {"a": 0}}}})
+    config = json.loads((tmp_path / "small/config.json").read_text())
+    files_in(
+        tmp_path / "small",
+        {"config.json": {k: v for k, v in config.items() if k != "pad_token_id"}},
+    )
+    linear("large", "small", tokenizer_source="small").save("out")
+    expected = (loaded("large").lm_head.weight[:64] + loaded("small").lm_head.weight) / 2
+    assert torch.equal(loaded("out").lm_head.weight, expected)

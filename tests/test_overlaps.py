@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckpt_fast as cf
-from tests.helpers import assert_identical, load, notes_of, save_model, state
+from tests.helpers import assert_identical, files_in, load, notes_of, save_model, state
 from tests.tiny_models import llama, load_causal, logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt_fast.CheckpointWarning")
@@ -55,6 +55,7 @@ def test_an_inpainting_model_keeps_its_own_channels(method, tmp_path, device):
         lambda n: {"pos_embed": (1, n, 4)},
         lambda n: {f"{i}.to_k.weight": (4, n) for i in range(3)},
         lambda n: {"classifier.weight": (n, 4)},
+        lambda n: {"fc.weight": (4, n)},
     ],
 )
 def test_other_differences_of_shape_are_kept_whole(shapes):
@@ -152,3 +153,44 @@ def test_a_recipes_rows_follow_its_tokenizer(tmp_path):
     for owner in ({"tokenizer_source": folders[0]}, {"base_model": folders[0]}):
         result = cf.recipe({**recipe, **owner}).state_dict()
         assert_by_token(result, [tmp_path / "0", tmp_path / "1"], [ours, theirs])
+
+
+@pytest.mark.parametrize("lead", [[*COMMON, None, None], None])
+def test_inputs_are_matched_with_each_other_where_the_first_has_no_token(lead, tmp_path):
+    ours, theirs = [*COMMON, "x", "y"], [*COMMON, "y", "z"]
+    folders = [with_tokens(tmp_path / str(k), k + 1, own) for k, own in enumerate([ours, theirs])]
+    base = with_tokens(tmp_path / "base", 0, lead or ours)
+    if lead is None:
+        (base / "tokenizer.json").unlink()
+    rows = cf.blend([base, *folders], [0, 0.5, 0.5]).state_dict()["lm_head.weight"]
+    first, a, b = (load(folder)["lm_head.weight"] for folder in (base, *folders))
+    assert torch.equal(rows[30:], torch.stack([first[30], (a[31] + b[30]) / 2]))
+
+
+def test_a_pipelines_text_encoder_goes_by_its_own_tokenizer(tmp_path):
+    for seed, tokens in enumerate(["abc", "acb"]):
+        root, table = tmp_path / tokens, torch.arange(3.0)[:, None].repeat(1, 2) * (1 + 9 * seed)
+        save_model(root / "text_encoder", {"embeddings.token_embedding.weight": table})
+        index = {
+            "text_encoder": ["transformers", "CLIPTextModel"],
+            "tokenizer": ["transformers", "CLIPTokenizer"],
+        }
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        files_in(root, {"model_index.json": index, "tokenizer/vocab.json": vocabulary})
+    [rows] = cf.blend([tmp_path / "abc", tmp_path / "acb"], [1, 1]).state_dict().values()
+    assert rows[:, 0].tolist() == [0, 21, 12]
+
+
+def test_the_head_of_a_last_slice_is_matched_by_token_or_refused(tmp_path):
+    ours, theirs = [*COMMON, "x", "y"], [*COMMON, "y", "x"]
+    a, b = (str(with_tokens(tmp_path / str(k), k + 1, own)) for k, own in enumerate([ours, theirs]))
+
+    def sliced(*models):
+        parts = [{"sources": [{"model": m, "layer_range": [0, 4]} for m in own]} for own in models]
+        return cf.recipe({"merge_method": "linear", "slices": parts, "parameters": {"weight": 1}})
+
+    assert_by_token(
+        sliced([a, b], [b, a]).state_dict(), [tmp_path / "0", tmp_path / "1"], [ours, theirs]
+    )
+    with pytest.raises(cf.MismatchError, match="give 'x' different ids"):
+        sliced([a], [b])

@@ -245,7 +245,7 @@ def test_a_tokenizer_from_one_model(tmp_path):
     with pytest.raises(cf.MismatchError, match="tokenizer_source"):
         cf.recipe(recipe)
     with pytest.raises(cf.MismatchError, match="disagree"):
-        cf.recipe({**recipe, "tokenizer_source": alien})
+        cf.recipe({**recipe, "models": [{"model": "a"}], "tokenizer_source": alien})
     cf.recipe({**recipe, "tokenizer_source": large}).save(tmp_path / "x")
     assert logits(load_causal(tmp_path / "x")).shape[-1] == 66
     assert (tmp_path / "x" / "tokenizer.json").read_text() == (

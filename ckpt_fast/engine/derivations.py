@@ -59,8 +59,7 @@ def _call(call: Called, settings: Settings) -> torch.Tensor:
     def read() -> list[torch.Tensor]:
         return [torch.from_numpy(to_numpy(own, call.dtype, settings)) for own in call.inputs]
 
-    result = call.function(read, settings.check_finite)
-    return result.detach().to("cpu", call.dtype.to_torch()).contiguous()
+    return call.function(read, settings.check_finite)
 
 
 def _fill_scaled(scaled: Scaled, settings: Settings, out: Bytes, offset: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +22,15 @@ from ckpt_fast.errors import (
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.safetensors_header import read_header
 from ckpt_fast.storage import locations
-from ckpt_fast.storage.files import Io, PathLike, SourceFile, kind_of, read_json, read_json_object
+from ckpt_fast.storage.files import (
+    Io,
+    PathLike,
+    SourceFile,
+    encode_json,
+    kind_of,
+    read_json,
+    read_json_object,
+)
 from ckpt_fast.storage.listing import Listing
 from ckpt_fast.storage.publish import check_whole
 from ckpt_fast.tensors.catalog import Catalog, unite
@@ -99,6 +108,10 @@ def _open_module(module: Any, key: str | None) -> tuple[Catalog, Origin]:
         f"{name}.json": as_json(getattr(module, name, None))
         for name in ("config", "generation_config")
     }
+    if edits["config.json"] and type(module).__module__.startswith("transformers."):
+        # As in save_pretrained: the config may be that of a model with another head.
+        config = json.loads(edits["config.json"])
+        edits["config.json"] = encode_json({**config, "architectures": [type(module).__name__]})
     return catalog, replace(origin, edits=edits, module=module)
 
 

@@ -26,11 +26,13 @@ def by_function(function: Function, mean: Plan) -> Plan:
     tensors, stores = mean.tensors, list(mean.stores)
     called = dtypes.IS_FLOAT[tensors.dtypes] & (tensors.counts > 0) & (mean.roles != _cpu.PICKED)
     wide = np.where(tensors.dtypes == dtypes.F64.code, dtypes.F64.code, dtypes.F32.code)
-    for row in np.flatnonzero(called).tolist():
+    owners = np.array([tensors.rows[tensors.owner(name)] for name in tensors.names], np.int64)
+    first = called & (owners == np.arange(len(owners)))  # a tied tensor is computed once
+    for row in np.flatnonzero(first).tolist():
         call = partial(_checked, function, tensors.names[row], mean.roles[row] == _cpu.VARIANCE)
         inputs = tuple(mean.inputs_of(row))
         stores.append(Called(inputs, tensors.shapes[row], dtypes.ALL[wide[row]], call))
-    numbers = np.where(called, len(mean.stores) + called.cumsum() - 1, tables.ABSENT)
+    numbers = np.where(called, len(mean.stores) + first.cumsum()[owners] - 1, tables.ABSENT)
     operands = np.column_stack([mean.inputs, tables.operands(numbers, 0, wide)])
     plan = replace(mean, inputs=operands, stores=stores, labels=[*mean.labels, "the function"])
     return plan.weighted(np.column_stack([~called[:, None] * mean.weights, called]))
@@ -45,7 +47,7 @@ def _checked(
 ) -> torch.Tensor:
     import torch
 
-    shape = (inputs := read())[0].shape
+    shape, dtype = (inputs := read())[0].shape, inputs[0].dtype
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = function(inputs, name)
     if not isinstance(result, torch.Tensor) or result.shape != shape or result.is_complex():
@@ -53,11 +55,13 @@ def _checked(
         raise ArgumentError(
             f"the function must return a real tensor of shape {list(shape)} for {name!r}, not {found}"
         )
+    # The function may use the same memory for its next result.
+    result = result.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
     if strict and not result.sum().isfinite():
         # As in any method, what every input holds, such as a mask's -inf, is no fault.
-        odd = ~result.isfinite().cpu()
-        values = result.cpu()[odd].double()
-        if not all(own[odd].double().allclose(values, equal_nan=True) for own in read()):
+        odd = ~result.isfinite()
+        values = result[odd]
+        if not all(own[odd].allclose(values, equal_nan=True) for own in read()):
             raise NonFiniteError(
                 f"the function gave NaN or infinity for {name!r}. Pass check_finite=False to allow it.",
                 name,

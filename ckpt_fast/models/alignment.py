@@ -99,18 +99,20 @@ def align(
     like: Checkpoint | None = None,
     factors: bool = False,
     advice: str = "",
+    may_untie: bool = False,
 ) -> Alignment:
-    """The output takes its names from `like`, which also supplies what the inputs do not share."""
+    """The output takes its names from `like`, which also supplies what the inputs do not share.
+
+    With `may_untie`, it too gets a head of its own if an input has one.
+    """
     if not factors:
         refuse_adapters(checkpoints)
-    pairings = pair_up(checkpoints, like)
+    pairings = pair_up(checkpoints, like, may_untie)
     model, notes = pairings[0].model, [note for pairing in pairings for note in pairing.notes]
     if like is None and (problems := [p for pairing in pairings[1:] for p in pairing.problems()]):
         raise MismatchError("\n".join([*problems, advice or _advice(pairings)]))
     misfits = [own.misfits() if like is not None else np.zeros(0, bool) for own in pairings]
-    parts = [
-        overlaps(model, p.input, p.rows, np.flatnonzero(own)) for p, own in zip(pairings, misfits)
-    ]
+    parts = overlaps(pairings, misfits)
     kept = (
         _kept(pairings, misfits, parts, notes) if like is not None else np.zeros(len(model), bool)
     )
@@ -246,10 +248,11 @@ def _in_parts(
     blended, joined = plan.catalog(), {}
     for row, (axis, entries, what) in shared.items():
         name, shape = model.names[row], model.shapes[row]
-        how = f"{len(entries):,} of the {shape[axis]:,} {what} of {name!r}"
-        others = f"; the rest are {label}'s" * (len(entries) < shape[axis])
-        if others or what != "rows":
-            notes.append(f"blended {how}{', matched by token' * (what == 'rows')}{others}")
+        if len(entries) < shape[axis] or what == "input channels":
+            how = f"{len(entries):,} of the {shape[axis]:,} {what} of {name!r}"
+            notes.append(
+                f"blended {how}" + f"; the rest are {label}'s" * (len(entries) < shape[axis])
+            )
         joined[name] = _joined(blended.tensor(name), rest.tensor(name), axis, entries)
     whole_tensors = unite([blended, rest.take(np.flatnonzero(kept).tolist())]).with_tensors(joined)
     return plan, replace(whole_tensors, ties=ties_in_all)

@@ -12,17 +12,20 @@ from typing import Any
 
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Dtype, Ints
+from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats import side_files
 from ckpt_fast.formats.sources import Origin, relative_names
 from ckpt_fast.models import configs, precision, quantized, ties, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.configs import Config
 from ckpt_fast.storage.listing import join
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.tensors.catalog import Catalog, Expression
 from ckpt_fast.tensors.expressions import Rounded
 
 RECIPE_KEY = "ckpt_fast.recipe"
 RECIPE_VERSION = 1
+SAVED_RECIPE = "mergekit_config.yml"
+MAX_DEPTH = 100
 
 # kohya's "ss_" hashes are of the base model and the training data, which stay what they were.
 _STALE = re.compile(r"^(?!ss_).*(hash|sha\d|md5|blake|checksum)", re.IGNORECASE)
@@ -45,22 +48,35 @@ class Result(Checkpoint):
         self.recipe = recipe  # saved in the metadata
         self.notes = list(notes)  # what was renamed, kept, left out or in conflict
         self.dtype = dtype  # of its floats, unless a sink is given another
-        # Told the dtype that is about to be used, so that it can warn of what that would lose.
-        self.review = review or (lambda dtype: None)
+        self._review = review
         self.conversion = model.conversion
+
+    def review(self, dtype: Dtype | None) -> None:
+        """Warn of what the dtype that is about to be used would lose."""
+        if self._review:
+            self._review(dtype)
 
     def saved_as(self, dtype: Dtype | None) -> Result:
         return Result(
-            self.tensors, self.model, self.recipe, self.notes, dtype or self.dtype, self.review
+            self.tensors, self.model, self.recipe, self.notes, dtype or self.dtype, self._review
         )
 
-    def saved_dtypes(self, dtype: Dtype | None) -> Ints:
-        return precision.sparing(self.tensors, dtype, self.model.catalog)
+    def output_dtypes(self, dtype: Dtype | None, sparing: bool = True) -> Ints:
+        codes = precision.sparing(self.tensors, dtype) if sparing else self.tensors.cast(dtype)
+        if dtype is not None:
+            quantized.check_cast(self.model, self.tensors, codes)
+        return codes
+
+    def as_in_memory(self, codes: Ints) -> tuple[Catalog, Ints]:
+        """The tensors in some dtypes, laid out as their model was before it was converted."""
+        live = self.conversion and self.conversion.reverted(self.tensors, codes)
+        return (self.tensors, codes) if live is None else (live, live.dtypes)
 
     @cached_property
     def catalog(self) -> Catalog:  # type: ignore[override]
+        _check_depth(self.tensors)
         self.review(self.dtype)
-        catalog, codes = self.tensors, self.saved_dtypes(self.dtype)
+        catalog, codes = self.tensors, self.output_dtypes(self.dtype)
         if (codes != catalog.dtypes).any():
             packed = catalog.packed(codes)
             catalog = replace(packed, stores=[Rounded(catalog, packed)])
@@ -70,8 +86,11 @@ class Result(Checkpoint):
     def origin(self) -> Origin:  # type: ignore[override]
         inputs = ", ".join(self.recipe.get("inputs", ()))
         name = f"{self.recipe['method']}({inputs:.200})"
-        origin = self.described(self.saved_dtypes(self.dtype), self.dtype).origin
-        return replace(origin, label=name, name=name, repeats=(), named=(), module=None)
+        origin = self.described(self.output_dtypes(self.dtype), self.dtype).origin
+        edits = {file: own for file, own in origin.edits.items() if file != SAVED_RECIPE}
+        return replace(
+            origin, label=name, name=name, edits=edits, repeats=(), named=(), module=None
+        )
 
     def saved_metadata(self) -> dict[str, str]:
         inherited = {k: v for k, v in self.model.catalog.metadata.items() if not _STALE.search(k)}
@@ -108,6 +127,23 @@ class Result(Checkpoint):
                 model, lambda config: configs.throughout(config, edit), join(folder, "config.json")
             )
         return model
+
+
+def _check_depth(tensors: Catalog) -> None:
+    level = tensors.stores
+    for _ in range(MAX_DEPTH):
+        if not (
+            level := [
+                *{
+                    id(s): s for own in level if isinstance(own, Expression) for s in own.stores
+                }.values()
+            ]
+        ):
+            return
+    raise ArgumentError(
+        f"a chain may be about {MAX_DEPTH} stages deep. Save a stage, or take its "
+        "state_dict(), and go on from that"
+    )
 
 
 def files_of(model: Checkpoint) -> dict[str, bytes | Path]:

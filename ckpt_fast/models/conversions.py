@@ -1,31 +1,22 @@
-"""The layout in which transformers saves a model, where that is not the one that it has in memory.
-
-transformers owns the rules. They are run on meta tensors, and their splits and joins are recorded.
-"""
+"""Between the layout that a model has in memory and the one in which it is saved."""
 
 from __future__ import annotations
 
-import copy
 import functools
-import math
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.dtypes import F32, F64, Ints, Shape
+from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.errors import MismatchError
 from ckpt_fast.tensors.catalog import Catalog, Stored, catalog_of, find_ties
-from ckpt_fast.tensors.expressions import Runs, gather
+from ckpt_fast.tensors.expressions import Called, Gathered, Rounded, Runs, gather
 
 if TYPE_CHECKING:
     import torch
-
-_SPAN = 1 << 44  # live tensor n has the positions from n * _SPAN on
-_MOST_RUNS = 1 << 22
 
 
 class Part(NamedTuple):
@@ -40,7 +31,8 @@ class Part(NamedTuple):
         if not hasattr(tensor, "as_strided") or not tensor.is_contiguous():
             raise MismatchError(f"cannot read {self.sources[0]!r} transposed, as it would be saved")
         start = tensor.storage_offset() + int(self.runs.starts[0])
-        return tensor.detach().as_strided(self.shape, self.strides, start)
+        strides = self.strides or tensor.new_empty(self.shape, device="meta").stride()
+        return tensor.detach().as_strided(self.shape, strides, start)
 
 
 class Conversion(NamedTuple):
@@ -70,159 +62,76 @@ class Conversion(NamedTuple):
         )
         return replace(saved, metadata=catalog.metadata)
 
+    def reverted(self, result: Catalog, codes: Ints) -> Catalog | None:
+        """A result as in memory, in some dtypes; None if it no longer has all the parts."""
+        shapes = dict(zip(result.names, result.shapes))
+        if any(shapes.get(name) != part.shape for name, part in self.parts.items()):
+            return None
+        result, made_of = replace(result, dtypes=codes), defaultdict(list)
+        for name in result.names:
+            for source in self.parts[name].sources if name in self.parts else [name]:
+                made_of[source].append(name)
+        tensors = [
+            (
+                live,
+                *(self._joined(live, names, result) if live in self.live else result.tensor(live)),
+            )
+            for live, names in made_of.items()
+        ]
+        owners = (
+            (*map(result.owner, names), *self._first_places(live, names))
+            for live, names in made_of.items()
+        )
+        return catalog_of(tensors, find_ties(made_of, owners))
+
+    def _first_places(self, live: str, names: list[str]) -> list[int]:
+        """Tells apart the live tensors that are cut from one saved tensor."""
+        return [self.parts[n].sources.index(live) if n in self.parts else 0 for n in names]
+
+    def _joined(self, live: str, names: list[str], result: Catalog) -> Stored:
+        shape, parts, tensors = (
+            self.live[live],
+            [self.parts[n] for n in names],
+            [*map(result.tensor, names)],
+        )
+        if any(part.strides for part in parts):
+            own = result.select(names)
+            packed = replace(packed := own.packed(own.dtypes), stores=[Rounded(own, packed)])
+            wide = F64 if tensors[0].dtype is F64 else F32
+            call = Called(
+                tuple(map(packed.tensor, names)),
+                shape,
+                wide,
+                functools.partial(_scatter, shape, parts),
+            )
+            plan = copy_plan(catalog_of([(live, *call.tensor)]), "the blend", own.dtypes[:1])
+            return plan.catalog().tensor(live)
+        if len(parts) == 1 and parts[0].shape == shape and len(parts[0].runs.counts) == 1:
+            return tensors[0]  # it is only renamed
+        columns = []
+        for number, (part, place) in enumerate(zip(parts, self._first_places(live, names))):
+            runs, chosen = part.runs, part.runs.parts == place
+            columns.append(
+                np.stack([0 * runs.parts + number, runs.places, runs.counts, runs.starts])[
+                    :, chosen
+                ]
+            )
+        table = np.concatenate(columns, axis=1)
+        pieces = catalog_of([(name, *tensor) for name, tensor in zip(names, tensors)])
+        return Stored(
+            shape, tensors[0].dtype, Gathered(pieces, Runs(*table[:3, table[3].argsort()]))
+        )
+
+
+def _scatter(shape: Shape, parts: list[Part], read: Any, strict: bool) -> torch.Tensor:
+    whole = (tensors := read())[0].new_empty(shape)
+    for part, tensor in zip(parts, tensors):
+        part.view_of(whole).copy_(tensor)
+    return whole
+
 
 def _stored(part: Part, catalog: Catalog) -> Stored:
     sources = [*map(catalog.tensor, part.sources)]
     if part.strides is None:
         return gather(sources, part.runs, part.shape)
     return Stored(part.shape, sources[0].dtype, part.view_of(sources[0].store))
-
-
-def model_in(module: Any) -> tuple[str, Any] | None:
-    """The transformers model that a module is or wraps, after the prefix of its names."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    prefix = ""
-    while kind and hasattr(module, "named_children"):
-        if isinstance(module, kind):
-            return prefix, module
-        children = list(module.named_children())
-        if len(children) != 1:
-            break
-        prefix, module = f"{prefix}{children[0][0]}.", children[0][1]
-    return None
-
-
-def model_of(config: Mapping[str, Any]) -> tuple[str, Any] | None:
-    """One with no weights, if transformers is installed and has this architecture."""
-    if "model_type" not in config:
-        return None
-    with suppress(Exception):  # whatever transformers makes of a config that it does not know
-        import torch
-        import transformers
-
-        settings = {key: value for key, value in config.items() if key != "quantization_config"}
-        kind = getattr(transformers, config["architectures"][0])
-        with torch.device("meta"):
-            return "", kind(kind.config_class.from_dict(copy.deepcopy(settings)))
-    return None
-
-
-def conversions(found: tuple[str, Any] | None, shapes: Mapping[str, Shape]) -> Iterator[Conversion]:
-    """How a model would be saved now; then, lazily, how its architecture is published."""
-    library = sys.modules.get("transformers.core_model_loading")
-    if found is None or library is None:
-        return
-    prefix, model = found[0], copy.copy(found[1])
-
-    def traced() -> Conversion:
-        # The rules take long even where there are none to apply.
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        rules = getattr(model, "_weight_conversions", None)
-        if not (get_model_conversion_mapping(model, add_legacy=False) if rules is None else rules):
-            return Conversion({}, {})
-        own = {prefix + name for name in model.state_dict()}
-        live = {name: shape for name, shape in shapes.items() if name in own}
-        return _trace(functools.partial(library.revert_weight_conversion, model), prefix, live)
-
-    with suppress(_Untraceable):
-        yield traced()
-    model._weight_conversions = None
-    with suppress(_Untraceable):
-        yield traced()
-    # Some rules transpose on loading if a shape calls for it, and so never on saving.
-    rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
-    operations = [op for rule in rules for op in getattr(rule, "operations", ())]
-    if unsure := [op for op in operations if getattr(op, "check_dims", False)]:
-        for operation in unsure:
-            operation.check_dims = False
-        model._weight_conversions = [rule for rule in rules if hasattr(rule, "operations")]
-        with suppress(_Untraceable):
-            yield traced()
-
-
-class _Untraceable(Exception):
-    """A rule does arithmetic, or moves elements one by one."""
-
-
-def _trace(convert: Any, prefix: str, shapes: Mapping[str, Shape]) -> Conversion:
-    import torch
-
-    names, tracer = list(shapes), _Tracer()
-    live = [torch.empty(shape, device="meta") for shape in shapes.values()]
-    for index, tensor in enumerate(live):
-        tracer.record(tensor, max(tensor.numel(), 1), np.array([index * _SPAN]))
-    numbers = {_storage(tensor): number for number, tensor in enumerate(live)}
-
-    class Tracing(torch.overrides.TorchFunctionMode):
-        def __torch_function__(
-            self, call: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return tracer.run(call, args, kwargs or {})
-
-    try:
-        with Tracing():
-            saved = convert({name[len(prefix) :]: own for name, own in zip(names, live)})
-    except Exception as error:
-        raise _Untraceable from error
-    parts = {}
-    for name, tensor in ((prefix + name, tensor) for name, tensor in saved.items()):
-        shape, number = tuple(tensor.shape), numbers.get(_storage(tensor))
-        if number is None:
-            unit, positions = tracer.positions(tensor)
-            used, which = np.unique(positions // _SPAN, return_inverse=True)
-            runs = Runs.of(which, positions % _SPAN, unit)
-            parts[name] = Part(shape, [names[own] for own in used], runs)
-        elif not (name == names[number] and shape == shapes[name] and tensor.is_contiguous()):
-            runs = Runs(*np.array([[0], [tensor.storage_offset()], [tensor.numel()]]))
-            strides = None if tensor.is_contiguous() else tensor.stride()
-            parts[name] = Part(shape, [names[number]], runs, strides)
-    used_names = (source for part in parts.values() for source in part.sources)
-    return Conversion(parts, {name: shapes[name] for name in used_names})
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-class _Tracer:
-    """Knows of each storage which live position each of its runs, all of one length, came from."""
-
-    def __init__(self) -> None:
-        self._storages: dict[int, tuple[int, Ints, torch.Tensor]] = {}
-
-    def record(self, tensor: torch.Tensor, unit: int, positions: Ints) -> None:
-        self._storages[_storage(tensor)] = unit, positions, tensor  # which keeps the key in use
-
-    def run(self, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = call.__name__
-        if name in ("contiguous", "clone"):
-            return args[0]
-        if name.endswith("_") and not name.endswith("__"):
-            raise _Untraceable
-        result = call(*args, **kwargs)
-        if name in ("cat", "stack"):
-            outer = math.prod(result.shape[: kwargs.get("dim", args[1] if args[1:] else 0)])
-            unit = math.gcd(*(self.positions(part, part.numel() // outer)[0] for part in args[0]))
-            columns = [self.positions(part, unit)[1].reshape(outer, -1) for part in args[0]]
-            self.record(result, unit, np.concatenate(columns, axis=1).ravel())
-        elif name in ("reshape", "flatten") and _storage(result) not in self._storages:
-            self.record(result, *self.positions(args[0]))
-        return result
-
-    def positions(self, tensor: torch.Tensor, multiple: int = 0) -> tuple[int, Ints]:
-        """A length that divides `multiple`, and the position of each run of it in the tensor."""
-        if _storage(tensor) not in self._storages:
-            raise _Untraceable
-        own_unit, own, _ = self._storages[_storage(tensor)]
-        axes = [(size, step) for size, step in zip(tensor.shape, tensor.stride()) if size > 1]
-        run, start = 1, int(tensor.storage_offset())
-        while axes and axes[-1][1] == run:
-            run *= axes.pop()[0]
-        unit = math.gcd(own_unit, run, start, multiple, *(step for _, step in axes))
-        if tensor.numel() > unit * _MOST_RUNS:
-            raise _Untraceable
-        places = np.array([start])
-        for size, step in [*axes, (run // unit, unit)]:
-            places = (places[:, None] + step * np.arange(size)).ravel()
-        return unit, own[places // own_unit] + places % own_unit

@@ -23,12 +23,14 @@ _NOT_BY_LAYER = re.compile(
 _NUMBERS = re.compile(r"(?<!no_rope)_(layers|ids|idxs?|indices)$")
 _LEADING = re.compile(r"first_k_|dense_(first_)?(layers|blocks)|start_index|max_window_layers")
 _PERIOD = re.compile(
-    r"period|interval|_step$|layer_freq|pattern|every|layer_group_size|per_.*block$"
+    r"period|interval|_step$|layer_freq|pattern|every|layer_group_size|layer_switch|per_.*block$"
 )
-_HARMLESS = re.compile(r"offset|^use_|^enable_|recompute|parallel")
+_HARMLESS = re.compile(r"offset|recompute|parallel")
 # A list with an entry for each layer overrides the rules that it was made from.
 _OVERRIDES = {
-    "layer_types": re.compile(r"window|(attn|attention)_(every|interval)|layer_group_size"),
+    "layer_types": re.compile(
+        r"window|(attn|attention)_(every|interval)|layer_(group_size|switch)"
+    ),
     "mlp_layer_types": re.compile(r"dense|moe_layer|sparse_step"),
     "moe_layers": re.compile(r"interleave_moe"),
     "no_rope_layers": re.compile(r"no_rope"),
@@ -76,7 +78,7 @@ def relayered(own: Sequence[Taken], layers: Sequence[Taken], label: str) -> Conf
                 raise _Unfit("sliding_window")
             settings = _rewritten(*viewed(lambda text: text))
         except _Unfit as unfit:
-            if not re.search("window|interval|every|interleave|group", str(unfit)):
+            if not re.search("window|interval|every|interleave|group|switch", str(unfit)):
                 raise
             settings = _rewritten(*viewed(_spelled_out))
     except _Unfit as unfit:
@@ -192,7 +194,9 @@ def _rule(
         if [*map(phase, layers)] != [*map(phase, moved)]:
             raise _Unfit
         return phase, value
-    unknown = type(value) in (int, bool) and value > 0 and "layer" in key
+    unknown = (
+        "layer_idx" in key if value is True else type(value) is int and value > 0 and "layer" in key
+    )
     if unknown and not _HARMLESS.search(key) and [x.number for x in layers] != list(range(count)):
         raise _Unfit
     return None

@@ -2,38 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpt_fast.errors import warn
-from ckpt_fast.models import conversions, ties
+from ckpt_fast.models import ties, tracing
 from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.models.conversions import Conversion
 from ckpt_fast.models.quantized import dequantized
 
 
 def opened(checkpoint: Checkpoint, as_saved: bool = True) -> Checkpoint:
     """With a live model laid out as it is saved, scales applied, and a tied head known as one."""
-    if as_saved and (live := conversions.model_in(checkpoint.origin.module)):
+    if as_saved and (live := tracing.models_in(checkpoint.origin.module)):
         # A tied tensor goes by the name that is saved, which decides its draws.
-        unsaved = {live[0] + name for name in getattr(live[1], "all_tied_weights_keys", ())}
+        unsaved = {
+            prefix + name
+            for prefix, own in live
+            for name in getattr(own, "all_tied_weights_keys", ())
+        }
         if unsaved.intersection(checkpoint.catalog.ties.values()):
             names = sorted(checkpoint, key=unsaved.__contains__)
             checkpoint = checkpoint.altered(checkpoint.catalog.select(names))
-        conversion = next(conversions.conversions(live, checkpoint.shapes), None)
-        if conversion is None:
+        if (conversion := next(tracing.conversions(live, checkpoint.shapes), None)) is None:
             warn(f"cannot follow how transformers saves {checkpoint.label}; it is read as it is")
-        elif conversion.parts:
-            checkpoint = checkpoint.altered(conversion.apply(checkpoint.catalog), module=None)
-            checkpoint.conversion = conversion
+        else:
+            checkpoint = _converted(checkpoint, conversion)
     return ties.opened(dequantized(checkpoint))
 
 
-def as_published(models: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """With any that are fused or named as in memory laid out as their architecture is published."""
-    found = conversions.model_of(next((own.config for own in models if own.config), {}))
-    result = []
-    for model in models:
-        conversion = next(conversions.conversions(found, model.shapes), None)
-        result.append(model.altered(conversion.apply(model.catalog)) if conversion else model)
-        if conversion and not model.origin.files and not model.conversion:
-            result[-1].conversion = conversion
-    return result
+def all_opened(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """One that has a live model's names, such as its state dict, is converted as that model is."""
+    models = [*map(opened, checkpoints)]
+    known = next(filter(None, (own.conversion for own in models)), None)
+    if known is None:
+        return models
+    # If no name changes, a file does not show whether it has been converted already.
+    renames = known.parts.keys() != known.live.keys()
+    return [_converted(own, known) if renames or not own.origin.files else own for own in models]
+
+
+def layouts(models: Sequence[Checkpoint], pair: Sequence[Checkpoint]) -> Iterator[list[Checkpoint]]:
+    """The models, in each layout of their architecture that may make a pair of them fit."""
+    live = (tracing.models_in(own.origin.module) for own in pair)
+    config = next((own.config for own in pair if own.config), {})
+    found = next(filter(None, live), None) or tracing.model_of(config)
+    for conversion in (each for own in pair for each in tracing.conversions(found, own.shapes)):
+        if conversion.parts:
+            yield [_converted(own, conversion) for own in models]
+
+
+def _converted(model: Checkpoint, conversion: Conversion) -> Checkpoint:
+    if (
+        model.conversion
+        or not conversion.parts
+        or not conversion.live.items() <= model.shapes.items()
+    ):
+        return model
+    model = model.altered(conversion.apply(model.catalog), module=None)
+    model.conversion = conversion
+    return model

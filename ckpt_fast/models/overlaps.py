@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.dtypes import Flags, Ints, Shape
 from ckpt_fast.models import ties, vocabulary
-from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.layers import layer_of
+from ckpt_fast.models.pairing import Pairing
+from ckpt_fast.tensors.catalog import Catalog
 
 _MOST_INPUT_LAYERS = 2  # a checkpoint may hold a model and its moving average
+# Any other linear layer may read flattened features, whose places mean nothing across sizes.
+_LINEAR_INPUT = re.compile(
+    r"(x_embedder|img_in|proj_in|in_proj|patch_embed\w*|input_proj)(\.proj)?\.weight$"
+)
 
 
 class Overlap(NamedTuple):
@@ -23,38 +30,69 @@ class Overlap(NamedTuple):
     what: str  # the entries
 
 
-def overlaps(model: Checkpoint, other: Checkpoint, rows: Ints, misfits: Ints) -> dict[int, Overlap]:
-    """By the model's row. `rows` has the other's for each, and `misfits` those of another shape."""
-    ours, theirs = model.catalog, other.catalog
-    by_token = vocabulary.rows_by_token(model, other)
-    shapes = {
-        row: (ours.shapes[row], theirs.shapes[rows[row]])
-        for row in (misfits if by_token is None else np.flatnonzero(rows >= 0)).tolist()
-        if dtypes.IS_FLOAT[ours.dtypes[row]] and dtypes.IS_FLOAT[theirs.dtypes[rows[row]]]
+def overlaps(pairings: Sequence[Pairing], misfits: Sequence[Flags]) -> list[dict[int, Overlap]]:
+    """For each input, by the model's row. `misfits` marks the tensors that have another shape there."""
+    model, inputs = pairings[0].model, [pairing.input for pairing in pairings]
+    found = [_input_channels(own, np.flatnonzero(flags)) for own, flags in zip(pairings, misfits)]
+    for folder in [own for own in model.origin.stems if own.startswith("text_encoder")] or [""]:
+        ours, *theirs = (
+            vocabulary.text_encoder(own, folder) if folder else own for own in (model, *inputs)
+        )
+        matches, by_token = vocabulary.rows_by_token(ours, theirs)
+        for own, pairing, other, places in zip(found, pairings, theirs, matches):
+            if places is not None:
+                what = "rows, matched by token," if by_token else "rows"
+                axes = _token_axes(pairing, ours.catalog, vocabulary.size(other.catalog))
+                own.update({row: Overlap(axis, places, what) for row, axis in axes})
+    return found
+
+
+def _float_shapes(pairing: Pairing, rows: Iterable[int]) -> dict[int, tuple[Shape, Shape]]:
+    ours, theirs = pairing.model.catalog, pairing.input.catalog
+    return {
+        row: (ours.shapes[row], theirs.shapes[match])
+        for row in rows
+        if (match := pairing.rows[row]) >= 0
+        if dtypes.IS_FLOAT[ours.dtypes[row]] and dtypes.IS_FLOAT[theirs.dtypes[match]]
     }
-    found = {}
-    if by_token is not None:
-        embedding = ours.shape(ties.embedding_name(ours) or "")
-        sizes = embedding[0], vocabulary.size(theirs)
-        # Where some other dimension has the vocabulary's size, only a name can tell.
-        unique = sizes[0] != sizes[1] or sizes[0] != embedding[1]
-        for row, (own, its) in shapes.items():
-            name, axis = ours.names[row], int(len(own) == 2 and own[0] == 1)
-            if own and _differ_only_on(axis, own, its) and (own[axis], its[axis]) == sizes:
-                module = name.removesuffix(".bias")
-                named = (
-                    ties.is_embedding(name) or ties.is_head(module) or "predictions.bias" in name
-                )
-                if named or (unique and not layer_of(name) and "pos" not in name):
-                    found[row] = Overlap(axis, by_token, "rows")
-    # An input layer reads channels that no tensor makes, and there is only one.
+
+
+def _token_axes(
+    pairing: Pairing, part: Catalog, their_size: int | None
+) -> Iterator[tuple[int, int]]:
+    """The tensors of a part of the model that have an entry for each token, and on which axis."""
+    catalog, (size, width) = pairing.model.catalog, vocabulary.table_shape(part) or (0, 0)
+    # Where some other dimension has the vocabulary's size, only a name can tell.
+    unique = size != their_size or size != width
+    for row, (own, its) in _float_shapes(
+        pairing, map(catalog.rows.__getitem__, part.names)
+    ).items():
+        name, axis = catalog.names[row], int(len(own) == 2 and own[0] == 1)
+        if _differ_only_on(axis, own, its) and (own[axis], its[axis]) == (size, their_size):
+            named = ties.is_embedding(name) or ties.is_head(name.removesuffix(".bias"))
+            if (
+                named
+                or "predictions.bias" in name
+                or (unique and not layer_of(name) and "pos" not in name)
+            ):
+                yield row, axis
+
+
+def _input_channels(pairing: Pairing, misfits: Ints) -> dict[int, Overlap]:
+    """An input layer reads channels that no tensor makes, and there is only one."""
+    shapes, found = _float_shapes(pairing, misfits.tolist()), {}
     made = {(own[0], its[0]) for own, its in shapes.values() if own and its}
     read = Counter((own[1:2], its[1:2]) for own, its in shapes.values())
     for row, (own, its) in shapes.items():
-        if row in found or own == its or not _differ_only_on(1, own, its) or own[0] == 1:
+        name = pairing.model.catalog.names[row]
+        if (
+            not _differ_only_on(1, own, its)
+            or not name.endswith("weight")
+            or ties.is_embedding(name)
+        ):
             continue
         alone = read[own[1:2], its[1:2]] <= _MOST_INPUT_LAYERS and (own[1], its[1]) not in made
-        if alone and ours.names[row].endswith("weight") and not ties.is_embedding(ours.names[row]):
+        if alone and (len(own) > 2 or _LINEAR_INPUT.search(name)):
             channels = np.arange(own[1])
             found[row] = Overlap(1, np.where(channels < its[1], channels, -1), "input channels")
     return found

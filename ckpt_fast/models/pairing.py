@@ -80,25 +80,35 @@ def described(catalog: Catalog, rows: Sequence[int]) -> list[str]:
     return [f"{catalog.names[row]:{min(width, 80)}} {list(catalog.shapes[row])}" for row in rows]
 
 
-def pair_up(checkpoints: Sequence[Checkpoint], like: Checkpoint | None) -> list[Pairing]:
+def pair_up(
+    checkpoints: Sequence[Checkpoint], like: Checkpoint | None, may_untie: bool = False
+) -> list[Pairing]:
     """Open each input, and pair it with `like` or else the first."""
     given = list(checkpoints) if like is None or like in checkpoints else [*checkpoints, like]
-    models = [*map(opening.opened, given)]
-    place = 0 if like is None else given.index(like)
-    pairings = _paired(models[place], models[: len(checkpoints)], like is None)
-    if any(map(has_other_layers, pairings)):
-        models = opening.as_published(models)
-        again = _paired(models[place], models[: len(checkpoints)], like is None)
-        if not any(map(has_other_layers, again)):
-            return again
-    return pairings
+    models, place = opening.all_opened(given), 0 if like is None else given.index(like)
+
+    def paired(own: Sequence[Checkpoint]) -> list[Pairing]:
+        return _paired(own[place], own[: len(checkpoints)], like is None or may_untie)
+
+    pairings = paired(models)
+    if (odd := next((k for k, own in enumerate(pairings) if has_other_layers(own)), None)) is None:
+        return pairings
+    others = map(paired, opening.layouts(models, [models[place], models[odd]]))
+    return next((own for own in others if not any(map(has_other_layers, own))), pairings)
 
 
 def has_other_layers(pairing: Pairing) -> bool:
-    """Whether each side has tensors in its layers that the other lacks, as when one is fused."""
-    ours, theirs = pairing.model.catalog.names, pairing.input.catalog.names
-    lacks = any(layer_of(ours[row]) for row in pairing.missing().tolist())
-    return lacks and any(layer_of(theirs[row]) for row in pairing.extra())
+    """Whether the layers have other names on each side, or experts transposed, as if one were fused."""
+    ours, theirs = pairing.model.catalog, pairing.input.catalog
+    if any(layer_of(ours.names[row]) for row in pairing.missing().tolist()):
+        return any(layer_of(theirs.names[row]) for row in pairing.extra())
+    if ours.shapes == theirs.shapes:
+        return False
+    pairs = (
+        (ours.shapes[row], theirs.shapes[pairing.rows[row]])
+        for row in np.flatnonzero(pairing.misfits())
+    )
+    return any(len(a) == 3 and a == (b[0], *b[:0:-1]) for a, b in pairs if b)
 
 
 def _paired(model: Checkpoint, inputs: Sequence[Checkpoint], may_untie: bool) -> list[Pairing]:

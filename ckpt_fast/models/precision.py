@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Dtype, Ints
-from ckpt_fast.engine.plan import copy_plan
+from ckpt_fast.engine.plan import Plan, copy_plan
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.layers import layer_of
 from ckpt_fast.tensors.catalog import Catalog, unite
@@ -36,26 +40,30 @@ def kept_wide(catalog: Catalog) -> set[str]:
     if not wide.any() or commonest(codes, counts).bits > 16:
         return set()
     narrow = dtypes.IS_FLOAT[codes] & (dtypes.BITS[codes] <= 16)
+    parts = [re.split("[./]", name, maxsplit=1)[0] for name in catalog.names]
     stacks = [layer.stack if (layer := layer_of(name)) else "" for name in catalog.names]
-    largest: dict[str, int] = {}
-    for row in np.flatnonzero(narrow).tolist():
-        largest[stacks[row]] = max(largest.get(stacks[row], 0), counts[row])
+    largest: Counter[str] = Counter()  # 16-bit tensor, by stack
+    lead: Counter[str] = Counter()  # of 16-bit elements over those of fp32 matrices, by part
+    for row, (part, stack, shape) in enumerate(zip(parts, stacks, catalog.shapes)):
+        largest[stack] = max(largest[stack], counts[row] * narrow[row])
+        lead[part] += counts[row] * (int(narrow[row]) - int(wide[row] and len(shape) > 1))
     return {
         catalog.names[row]
         for row in np.flatnonzero(wide).tolist()
-        if (not stacks[row] or stacks[row] in largest)
+        if lead[parts[row]] >= 0 and (largest[stacks[row]] or not stacks[row])
         if len(catalog.shapes[row]) < 2 or (stacks[row] and 2 * counts[row] <= largest[stacks[row]])
     }
 
 
-def sparing(catalog: Catalog, dtype: Dtype | None, model: Catalog) -> Ints:
-    """Each tensor's dtype under a cast that spares what it, or its model, keeps wide."""
-    codes = catalog.cast(dtype)
-    if dtype is not None and dtype.bits < 32 and dtypes.F32.code in catalog.dtypes:
-        rows = [catalog.rows[n] for n in kept_wide(catalog) | kept_wide(model) if n in catalog.rows]
-        codes[rows] = np.where(
-            catalog.dtypes[rows] == dtypes.F32.code, dtypes.F32.code, codes[rows]
-        )
+def sparing(result: Catalog, dtype: Dtype | None) -> Ints:
+    """Each tensor's dtype under a cast that spares what the result, or any input, keeps wide."""
+    codes, wide = result.cast(dtype), result.dtypes == dtypes.F32.code
+    if dtype is not None and dtype.bits < 32 and wide.any():
+        kept = kept_wide(result)
+        for plan in (store for store in result.stores if isinstance(store, Plan)):
+            for own in {own.tobytes(): own for own in plan.inputs["dtype"].T}.values():
+                kept |= kept_wide(replace(plan.tensors, dtypes=own))
+        codes[wide & [name in kept for name in result.names]] = dtypes.F32.code
     return codes
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Shape
+from ckpt_fast.dtypes import Ints, Shape
 from ckpt_fast.errors import MismatchError, counted
 from ckpt_fast.models import configs
 from ckpt_fast.models.checkpoint import Checkpoint
@@ -68,6 +68,16 @@ def notes(model: Checkpoint) -> list[str]:
     return [f"read {counted(count, 'fp8 tensor')} of {model.label} through their scales"] * bool(
         count
     )
+
+
+def check_cast(model: Checkpoint, tensors: Catalog, codes: Ints) -> None:
+    """A copy has fp8 weights and their scales as they were stored."""
+    cast = (codes != tensors.dtypes) & (dtypes.BITS[tensors.dtypes] == 8)
+    if cast.any() and dequantized(model) is not model:
+        raise MismatchError(
+            f"{model.label} holds fp8 weights with scales, which a copy would cast without them. "
+            "Use blend([source]), which applies the scales"
+        )
 
 
 def true_of(model: Checkpoint, output: Catalog) -> Checkpoint:

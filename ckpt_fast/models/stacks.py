@@ -12,7 +12,7 @@ from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.layer_rules import Taken
 from ckpt_fast.models.layers import layer_of
 
-_BEFORE = re.compile(r"emb|wte|wpe|shared")
+_BEFORE = re.compile(r"emb(?!edding_norm)|wte|wpe|shared")
 
 
 class Stack:

@@ -84,7 +84,8 @@ def _stating(model: Checkpoint, tied: bool) -> Checkpoint:
 
 def opened(model: Checkpoint) -> Checkpoint:
     if says_tied(model.config):
-        return settled(model)
+        # Two tensors in memory that are equal now may not be when they are read.
+        return settled(model) if model.origin.files else model
     # Some loaders go by the language model's own setting.
     return _stating(model, False) if configs.text_part(model.config).get(_TIE_SETTING) else model
 

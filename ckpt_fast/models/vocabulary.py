@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ckpt_fast.dtypes import Ints
+from ckpt_fast.dtypes import Ints, Shape
 from ckpt_fast.errors import FormatError, MismatchError, needs_extra
 from ckpt_fast.formats import side_files
 from ckpt_fast.models import configs, ties
@@ -19,12 +20,29 @@ _PIECE_MODELS = ("tokenizer.model", "spiece.model", "spm.model")
 # Their ids are not the model's, or their format is not one that we read.
 _OPAQUE = ("sentencepiece.bpe.model", "tekken.json", "qwen.tiktoken", "tiktoken.model")
 _READABLE = ("tokenizer.json", "vocab.json", "vocab.txt", *_PIECE_MODELS)
+_ADDED = ("added_tokens.json", "tokenizer_config.json")
 _GENERATION = "generation_config.json"
 
 
+def table_shape(catalog: Catalog) -> Shape | None:
+    """That of the embedding or, among a model's last tensors, of the head."""
+    heads = (
+        n for n, shape in zip(catalog.names, catalog.shapes) if len(shape) == 2 and ties.is_head(n)
+    )
+    name = ties.embedding_name(catalog) or next(heads, None)
+    return catalog.shape(name) if name else None
+
+
 def size(catalog: Catalog) -> int | None:
-    embedding = ties.embedding_name(catalog)
-    return catalog.shape(embedding)[0] if embedding else None
+    return shape[0] if (shape := table_shape(catalog)) else None
+
+
+def text_encoder(model: Checkpoint, folder: str) -> Checkpoint:
+    """A component of a pipeline, with its tokenizer, as a model of its own."""
+    own = folder.replace("text_encoder", "tokenizer")
+    files = {name: model.origin.side_file(f"{own}/{name}") for name in (*_READABLE, *_ADDED)}
+    catalog = model.catalog.select(name for name in model if name.startswith(f"{folder}/"))
+    return model.altered(catalog, directory=None, edits=files)
 
 
 def tokens(model: Checkpoint) -> dict[int, str]:
@@ -61,58 +79,83 @@ def _added_tokens(model: Checkpoint) -> dict[int, str]:
     return older | {int(index): entry["content"] for index, entry in decoder.items()}
 
 
-def _differing_tokens(a: Checkpoint, b: Checkpoint) -> tuple[dict[int, str], dict[int, str]]:
-    """Both vocabularies, or neither if their bytes, which are much quicker to compare, are equal."""
-    present = [[name for name in _READABLE if own.origin.side_file(name)] for own in (a, b)]
-    if not all(present):
-        for name in _OPAQUE:
-            if len({a.origin.read(name), b.origin.read(name)} - {None}) > 1:
-                raise MismatchError(
-                    f"{a.label} and {b.label} have different {name} files, whose tokens cannot be "
-                    "matched. Load each tokenizer and save it, which writes a tokenizer.json"
-                )
-        return {}, {}
-    first, other = present[0][0], present[1][0]
-    if a.origin.read(first) == b.origin.read(other) and _added_tokens(a) == _added_tokens(b):
-        return {}, {}
-    return tokens(a), tokens(b)
+def differing(models: Sequence[Checkpoint]) -> list[dict[int, str]] | None:
+    """Each one's tokens; None if all that have a tokenizer have the same bytes, which is quick to see."""
+    origins = {id(own.origin): own for own in models if own.origin.directory or own.origin.edits}
+    if len(origins) < 2:
+        return None
+    seen, unread = set(), False
+    for own in origins.values():
+        content = next(filter(None, map(own.origin.read, _READABLE)), None)
+        unread |= content is None
+        seen |= {(hash(content), *sorted(_added_tokens(own).items()))} if content else set()
+    for name in _OPAQUE if unread else ():
+        contents = {own.origin.read(name): own.label for own in origins.values()}
+        if len(labels := [label for content, label in contents.items() if content]) > 1:
+            raise MismatchError(
+                f"{labels[0]} and {labels[1]} have different {name} files, whose tokens cannot be "
+                "matched. Load each tokenizer and save it, which writes a tokenizer.json"
+            )
+    return [*map(tokens, models)] if len(seen) > 1 else None
+
+
+def check_same_order(a: Checkpoint, b: Checkpoint) -> None:
+    """For rows that are taken from one model as they stand, and are to serve the other's tokenizer."""
+    ours, theirs = differing([a, b]) or ({}, {})
+    ids = {token: index for index, token in theirs.items()}
+    if moved := [t for index, t in ours.items() if t in ids and theirs.get(index) != t]:
+        raise MismatchError(
+            f"the tokenizers of {a.label} and {b.label} give {moved[0]!r} different ids. Take the "
+            "first and last slices from models that have the output's tokenizer"
+        )
 
 
 def disagreement(a: Checkpoint, b: Checkpoint) -> str | None:
     """How two tokenizers differ on the ids that both use; None if they agree, or one is absent."""
-    ours, theirs = _differing_tokens(a, b)
-    differing = [index for index, token in ours.items() if theirs.get(index, token) != token]
-    if not differing:
+    ours, theirs = differing([a, b]) or ({}, {})
+    odd = [index for index, token in ours.items() if theirs.get(index, token) != token]
+    if not odd:
         return None
-    first = min(differing)
+    first = min(odd)
     return (
-        f"the tokenizers of {a.label} and {b.label} disagree on {len(differing):,} of their shared "
+        f"the tokenizers of {a.label} and {b.label} disagree on {len(odd):,} of their shared "
         f"ids: id {first} is {ours[first]!r} in one and {theirs[first]!r} in the other"
     )
 
 
-def rows_by_token(model: Checkpoint, other: Checkpoint) -> Ints | None:
-    """For each row of the model's embedding, the other's row or -1; None if they all line up.
+def rows_by_token(
+    model: Checkpoint, inputs: Sequence[Checkpoint]
+) -> tuple[list[Ints | None], bool]:
+    """For each row of the model's embedding, each input's row or -1; None for one that lines up.
 
-    A row that one side has no token for, as padding or before a token was added, keeps its place.
+    A row that has no token, as padding or before one was added, goes by its place. So it stands for
+    the first token that an input has there. The flag says whether tokens were read.
     """
-    if model.origin is other.origin:
-        return None
-    ours, theirs = _differing_tokens(model, other)
-    count, their_count = size(model.catalog), size(other.catalog)
-    if not count or not their_count or (count == their_count and not (ours and theirs)):
-        return None
-    ids, known = {token: index for index, token in theirs.items()}, set(ours.values())
+    ours, *vocabularies = differing([model, *inputs]) or [{}] * (1 + len(inputs))
+    if not any(vocabularies) and all(own.catalog.shapes == model.catalog.shapes for own in inputs):
+        return [None] * len(inputs), False
+    count, known = size(model.catalog), set(ours.values())
+    for theirs in vocabularies:
+        added = {index: t for index, t in theirs.items() if index not in ours and t not in known}
+        ours, known = added | ours, known.union(added.values())
 
-    def row_for(index: int) -> int:
-        token, there = ours.get(index), theirs.get(index)
-        if token is None:
-            return -1 if there in known else index
-        return index if token == there else ids.get(token, index if there is None else -1)
+    def rows_of(theirs: dict[int, str], their_count: int | None) -> Ints | None:
+        if not count or not their_count or (count == their_count and not theirs):
+            return None
+        ids: dict[str | None, int] = {token: index for index, token in theirs.items()}
+        rows = np.array(
+            [
+                index
+                if (token := ours.get(index)) == theirs.get(index)
+                else ids.get(token, -1 if index in theirs else index)
+                for index in range(count)
+            ]
+        )
+        rows[rows >= their_count] = -1
+        return None if count == their_count and (rows == np.arange(count)).all() else rows
 
-    rows = np.array([*map(row_for, range(count))])
-    rows[rows >= their_count] = -1
-    return None if count == their_count and (rows == np.arange(count)).all() else rows
+    found = [rows_of(theirs, size(own.catalog)) for theirs, own in zip(vocabularies, inputs)]
+    return found, any(vocabularies)
 
 
 def tokenizer_files(model: Checkpoint) -> dict[str, bytes | Path]:
@@ -130,7 +173,9 @@ def with_tokenizer(model: Checkpoint, source: Checkpoint) -> Checkpoint:
     names = [f"{kind}_token_id" for kind in ("bos", "eos", "pad")]
     ids = {name: stated[name] for name in names if name in stated}
     generating = ids | {name: generation[name] for name in names if name in generation}
-    result = configs.edited(result, lambda own: configs.with_text_settings(own, ids))
+    result = configs.edited(
+        result, lambda own: configs.with_text_settings(own, {"pad_token_id": None, **ids})
+    )
     result = configs.edited(
         result, lambda own: {**configs.without(own, *names), **generating}, _GENERATION
     )

@@ -59,15 +59,15 @@ class _Builder:
         whose = ""
         if recipe.tokenizer is not None:
             self._check_tokenizer(tensors)
-            if self._tokenizer is not self._template:
-                model = vocabulary.with_tokenizer(model, self._tokenizer)
-                whose = f"the config of {model.label} and the tokenizer of {self._tokenizer.label}"
-        others = [own for own in self._models if own is not self._template]
-        self._notes += conflict_notes(
-            vocabulary.with_tokenizer(self._template, self._tokenizer) if whose else self._template,
-            others,
-            whose,
+        if self._tokenizer is not self._template:
+            whose = f"the config of {model.label} and the tokenizer of {self._tokenizer.label}"
+            model = vocabulary.with_tokenizer(model, self._tokenizer)
+        # Compared before slicing, which changes the config on purpose.
+        whole = (
+            vocabulary.with_tokenizer(self._template, self._tokenizer) if whose else self._template
         )
+        others = [own for own in self._models if own is not self._template]
+        self._notes += conflict_notes(whole.altered(label=self._tokenizer.label), others, whose)
         if recipe.chat_template:
             model = self._with_chat_template(model, recipe.chat_template)
         record = {"method": recipe.method, "seed": self._seed}
@@ -80,8 +80,8 @@ class _Builder:
         own = (view for m, view in zip(merge.members, views) if m.model is self._tokenizer)
         source = next(own, None)
         resized = self._recipe.tokenizer and len({vocabulary.size(v.catalog) for v in views}) > 1
-        decides = source is not None and (resized or vocabulary.disagreement(source, views[0]))
-        return align(views, source if decides else None, advice=_ADVICE)
+        decides = resized or (source is not views[0] and vocabulary.differing(views))
+        return align(views, source if decides else None, advice=_ADVICE, may_untie=True)
 
     def _merged(
         self,
@@ -118,6 +118,8 @@ class _Builder:
         def end(merge: Merge, side: int) -> Catalog:
             views = [stacks[m.model].ends(lead, len(taken), untie)[side] for m in merge.members]
             alignment = self._aligned(merge, views)
+            if vocabulary.size(alignment.model.catalog):
+                vocabulary.check_same_order(self._tokenizer, alignment.model)
             return self._merged(merge, alignment, np.zeros(len(alignment.plan.tensors)))
 
         before, after = end(first, 0), end(last, 1)
@@ -162,9 +164,8 @@ class _Builder:
         source = self._tokenizer
         if not vocabulary.tokenizer_files(source):
             raise MissingFileError(f"the tokenizer_source {source.label} has no tokenizer files")
-        for merge in (self._merges[0], self._merges[-1]):  # which make the embedding and the head
-            outside = all(member.model is not source for member in merge.members)
-            if outside and (problem := vocabulary.disagreement(source, merge.members[0].model)):
+        for model in self._models if source not in self._models else ():
+            if problem := vocabulary.disagreement(source, model):
                 raise MismatchError(f"{problem}. List {source.label} among the merged models.")
         if max(vocabulary.tokens(source) or [-1]) >= (vocabulary.size(tensors) or 0) > 0:
             raise MismatchError(

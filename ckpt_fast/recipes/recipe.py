@@ -18,13 +18,13 @@ from ckpt_fast.formats.yaml_files import read_documents
 from ckpt_fast.methods.lora import lora
 from ckpt_fast.models import opening, precision
 from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.models.closing import SAVED_RECIPE
 from ckpt_fast.recipes.building import build
 from ckpt_fast.recipes.recipe_fields import Recipe, parse_recipe
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import Io, PathLike
 
-SAVED_RECIPE = "mergekit_config.yml"
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 
 Document: TypeAlias = Mapping[str, Any]

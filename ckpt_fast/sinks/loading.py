@@ -19,10 +19,8 @@ from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import Work
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of, turns_of
-from ckpt_fast.models.conversions import Conversion
-from ckpt_fast.sinks.placing import route
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Catalog, catalog_of
+from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
     import torch
@@ -31,59 +29,22 @@ _tables: Cache[object, tuple[Work, Ints, bool]] = Cache(500_000, lambda own: own
 
 
 def state_dicts(
-    results: Sequence[tuple[Catalog, Ints, Conversion | None]], settings: Settings
+    results: Sequence[tuple[Catalog, Ints]], settings: Settings
 ) -> list[dict[str, torch.Tensor]]:
-    """One dict for each result, in some dtypes. One that is of a live model is laid out as that is."""
+    """One dict for each result, in some dtypes."""
     device = resolve_device(settings.device)
     states, tasks = [], []
     tensors: list[torch.Tensor] = []
-    for (result, codes, conversion), turns in zip(results, turns_of([own[0] for own in results])):
-        live = conversion and _as_live(result, codes, conversion)
+    for (result, codes), turns in zip(results, turns_of([own[0] for own in results])):
         with device_errors(device):
-            state, new, rows = memory.new_state(
-                live or result, live.dtypes if live else codes, device
-            )
-        if live and conversion:
-            filled = {name: name for name in result.names if not _is_second(name, live, conversion)}
-            placement = route(result, filled, live, conversion, turns)
-            own, new = placement.tasks, placement.outputs(state)
-        else:
-            outputs = tables.operands(np.arange(len(rows)), 0, codes[rows])
-            own = tasks_of(result, Pieces.whole(result, rows, outputs, turns))
-        for task in own:
-            task.pieces.outputs["store"] += len(tensors)
+            state, new, rows = memory.new_state(result, codes, device)
+        outputs = tables.operands(len(tensors) + np.arange(len(rows)), 0, codes[rows])
+        tasks += tasks_of(result, Pieces.whole(result, rows, outputs, turns))
         states.append(state)
-        tasks += own
         tensors += new
     if device.type != "meta":
         execute(tasks, tensors, replace(settings, device=device))
     return states
-
-
-def _as_live(result: Catalog, codes: Ints, conversion: Conversion) -> Catalog | None:
-    """The names, shapes, dtypes and ties in memory; None if the result no longer has all the parts."""
-    parts = conversion.parts
-    if any(name not in result.rows or result.shape(name) != parts[name].shape for name in parts):
-        return None
-    tensors, renamed = {}, {}
-    for name, shape, code in zip(result.names, result.shapes, codes.tolist()):
-        sources = parts[name].sources if name in parts else [name]
-        for own in sources:
-            tensors[own] = (
-                own,
-                conversion.live.get(own, shape),
-                dtypes.ALL[code],
-                result.stores[0],
-                0,
-            )
-        if tensors[sources[0]][1] == shape:
-            renamed[name] = sources[0]
-    ties = {renamed[a]: renamed[b] for a, b in result.ties.items() if a in renamed and b in renamed}
-    return catalog_of(list(tensors.values()), ties)
-
-
-def _is_second(name: str, live: Catalog, conversion: Conversion) -> bool:
-    return (conversion.parts[name].sources[0] if name in conversion.parts else name) in live.ties
 
 
 def point(
@@ -93,7 +54,7 @@ def point(
     device, own, row = resolve_device(settings.device), plan.tensors, np.array(weights)
     if device.type == "meta" or not all(type(store) is SourceFile for store in plan.stores):
         result = plan.weighted(row[None]).catalog()
-        return state_dicts([(result, result.cast(dtype), None)], settings)[0]
+        return state_dicts([(result, result.cast(dtype))], settings)[0]
 
     def lowered() -> tuple[Work, Ints, bool]:
         codes, rows = own.cast(dtype), np.flatnonzero([name not in own.ties for name in own.names])

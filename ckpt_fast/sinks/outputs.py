@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -152,7 +152,13 @@ def lay_out(
     for result, location, asked, shard_size in requests:
         dtype, limit = result.dtype if asked is None else float_dtype(asked), parse_size(shard_size)
         result.review(dtype)
-        path, form, own = output_path(location), form_of(location), result.tensors
+        path, form = output_path(location), form_of(location)
+        if result.conversion and (form != "directory" or not result.model.config):
+            # Only from_pretrained would convert it again; anything else is for load_state_dict.
+            live, codes = result.as_in_memory(result.output_dtypes(dtype))
+            result = Result(replace(live, dtypes=codes), result.model, result.recipe)
+            dtype = None
+        own = result.tensors
         key = (
             id(own.dtypes),
             id(result.model.catalog),
@@ -177,7 +183,7 @@ def lay_out(
 
 
 def _arrange(result: Result, dtype: Dtype | None, form: str, limit: int) -> Arrangement:
-    own, codes = result.tensors, result.saved_dtypes(dtype)
+    own, codes = result.tensors, result.output_dtypes(dtype)
     left_out = ties.made_on_loading(result.model, own) if form == "directory" else frozenset()
     tensors = {
         row: (name, shape, dtypes.ALL[code])

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.dtypes import Shape
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing
 from ckpt_fast.formats.state_dicts import catalog_of_tensors
-from ckpt_fast.models import conversions, names, ties
+from ckpt_fast.models import names, ties, tracing
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conversions import Conversion, Part
 from ckpt_fast.tensors.catalog import Catalog
@@ -83,7 +83,7 @@ def place(result: Catalog, target: Target, model: Checkpoint | None) -> Placemen
                 own: name for own, name in filled.items() if slots.ties.get(own) not in filled
             }
             unfilled = [name for name in conversion.parts if name not in filled]
-            return route(result, chosen, live, conversion)._replace(unfilled=unfilled)
+            return _route(result, chosen, live, conversion)._replace(unfilled=unfilled)
         failures.append(problems)
     problems = min(failures, key=len)
     raise MismatchError(
@@ -95,22 +95,23 @@ def _layouts(
     target: Target, shapes: Mapping[str, Shape], model: Checkpoint | None
 ) -> Iterator[Conversion]:
     """The likeliest first, since a square matrix would also fit the wrong way round."""
-    live = conversions.model_in(target)
+    live = tracing.models_in(target)
     as_saved = live and model is not None and (model.origin.files or model.conversion)
     if not as_saved:
         yield _AS_IT_IS
     if model is not None:
-        yield from conversions.conversions(live or conversions.model_of(model.config), shapes)
+        if model.conversion and model.conversion.live.items() <= shapes.items():
+            yield model.conversion
+        yield from tracing.conversions(live or tracing.model_of(model.config), shapes)
     if as_saved:
         yield _AS_IT_IS
 
 
-def route(
+def _route(
     result: Catalog,
     filled: Mapping[str, str],
     live: Catalog,
     conversion: Conversion,
-    turns: Ints | None = None,
 ) -> Placement:
     """`filled` has the result's tensor for each saved name of the `live` ones."""
     views: list[Part] = []
@@ -126,16 +127,14 @@ def route(
             slots = np.array([live.rows[source] for source in part.sources])[part.runs.parts]
             in_runs.append((np.full_like(slots, row), slots, part.runs.places, *part.runs[1:]))
     rows, slots, owners = np.array(whole, np.int64).reshape(-1, 3).T
-    pieces = Pieces.whole(result, rows, tables.operands(slots, 0, live.dtypes[owners]), turns)
+    pieces = Pieces.whole(result, rows, tables.operands(slots, 0, live.dtypes[owners]))
     if in_runs:
         rows, slots, places, starts, counts = map(np.concatenate, zip(*in_runs))
         codes = live.dtypes[slots]
         sizes = dtypes.BITS[codes] // 8
         outputs = tables.operands(slots, (starts - places) * sizes, codes)
         unit = np.where(dtypes.IS_FLOAT[codes], 1, sizes)
-        runs = Pieces(
-            rows, places * unit, counts * unit, outputs, rows if turns is None else turns[rows]
-        )
+        runs = Pieces(rows, places * unit, counts * unit, outputs, rows)
         pieces = Pieces.joined([pieces, runs])
     return Placement(tasks_of(result, pieces), live.names, views)
 

@@ -130,8 +130,8 @@ class Batch(Sequence[Blend]):
         results = []
         for blend in self:
             blend.review(asked or blend.dtype)
-            codes = blend.tensors.cast(asked) if asked else blend.saved_dtypes(blend.dtype)
-            results.append((blend.tensors, codes, blend.conversion))
+            codes = blend.output_dtypes(asked or blend.dtype, sparing=asked is None)
+            results.append(blend.as_in_memory(codes))
         return loading.state_dicts(results, Settings(check_finite, device, route))
 
     def save(

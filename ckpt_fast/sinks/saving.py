@@ -203,7 +203,7 @@ def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) ->
     for name, content in output.small_files().items():
         stage.add(name, content)
     if output.is_torch:
-        [tensors] = state_dicts([(output.result.tensors, output.arrangement.codes, None)], settings)
+        [tensors] = state_dicts([(output.result.tensors, output.arrangement.codes)], settings)
         torch_files.write(
             {name: tensor.cpu() for name, tensor in tensors.items()}, stage.new / output.path.name
         )

@@ -30,7 +30,8 @@ from ckpt_fast.errors import (
 )
 from ckpt_fast.sinks.shard_jobs import ShardJob, write_shards
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import reads_only_files
+from ckpt_fast.tensors.catalog import everything_under, reads_only_files
+from ckpt_fast.tensors.expressions import Called
 from ckpt_fast.version import VERSION
 
 _CONNECT_SECONDS = 10
@@ -95,7 +96,14 @@ def scatter(
 
 def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
     """Bytes, so that a worker can compare versions before it unpickles our classes."""
-    import cloudpickle  # which, unlike pickle, takes a user's lambda
+    kind: Any = pickle.Pickler
+    if any(
+        isinstance(own, Called)
+        for own in everything_under(t.plan for job in unit for t in job.tasks)
+    ):
+        import cloudpickle  # which takes a user's lambda
+
+        kind = cloudpickle.Pickler
 
     taken: dict[tuple[int, bytes], Plan] = {}
 
@@ -111,11 +119,11 @@ def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
         plan = replace(plan, tensors=first.tensors, inputs=first.inputs, stores=first.stores)
         return Task(plan, task.pieces._replace(rows=renumbered))
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(kind):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
             if type(value) is SourceFile:
                 return _reopen, (tuple(value),)
-            return super().reducer_override(value)
+            return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
     pickler = Pickler(stream := io.BytesIO())
     pickler.dump(([replace(job, tasks=[*map(trimmed, job.tasks)]) for job in unit], settings))

@@ -118,5 +118,6 @@ class LowRank(Derivation):
 class Called(Derivation):
     """Torch code, on whole tensors."""
 
-    # Takes a function that reads the inputs, and whether a result must be finite.
+    # Takes a function that reads the inputs, and whether a result must be finite. It returns a
+    # new CPU tensor of this dtype.
     function: Callable[[Callable[[], list[torch.Tensor]], bool], torch.Tensor]
