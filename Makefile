@@ -27,7 +27,7 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 python-tests: $(VENV)/.dev $(BUILT) peers
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 native-tests: $(VENV)/.dev emulators
 	$(BIN)/cmake -S . -B build/native -G Ninja -DREQUIRE_EMULATORS=$(if $(CI),ON,OFF)
