@@ -71,13 +71,7 @@ class Conversion(NamedTuple):
         for name in result.names:
             for source in self.parts[name].sources if name in self.parts else [name]:
                 made_of[source].append(name)
-        tensors = [
-            (
-                live,
-                *(self._joined(live, names, result) if live in self.live else result.tensor(live)),
-            )
-            for live, names in made_of.items()
-        ]
+        tensors = [(live, *self._joined(live, names, result)) for live, names in made_of.items()]
         owners = (
             (*map(result.owner, names), *self._first_places(live, names))
             for live, names in made_of.items()
@@ -89,38 +83,31 @@ class Conversion(NamedTuple):
         return [self.parts[n].sources.index(live) if n in self.parts else 0 for n in names]
 
     def _joined(self, live: str, names: list[str], result: Catalog) -> Stored:
-        shape, parts, tensors = (
-            self.live[live],
-            [self.parts[n] for n in names],
-            [*map(result.tensor, names)],
-        )
+        if live not in self.live:
+            return result.tensor(live)
+        shape, parts = self.live[live], [self.parts[name] for name in names]
         if any(part.strides for part in parts):
-            own = result.select(names)
-            packed = replace(packed := own.packed(own.dtypes), stores=[Rounded(own, packed)])
-            wide = F64 if tensors[0].dtype is F64 else F32
-            call = Called(
-                tuple(map(packed.tensor, names)),
-                shape,
-                wide,
-                functools.partial(_scatter, shape, parts),
-            )
-            plan = copy_plan(catalog_of([(live, *call.tensor)]), "the blend", own.dtypes[:1])
-            return plan.catalog().tensor(live)
-        if len(parts) == 1 and parts[0].shape == shape and len(parts[0].runs.counts) == 1:
-            return tensors[0]  # it is only renamed
-        columns = []
+            return _transposed_back(live, shape, parts, result.select(names))
+        if len(parts) == len(parts[0].runs.counts) == 1 and parts[0].shape == shape:
+            return result.tensor(names[0])  # it is only renamed
+        rows = []  # for each run: its saved tensor, its start there, its length and its start here
         for number, (part, place) in enumerate(zip(parts, self._first_places(live, names))):
-            runs, chosen = part.runs, part.runs.parts == place
-            columns.append(
-                np.stack([0 * runs.parts + number, runs.places, runs.counts, runs.starts])[
-                    :, chosen
-                ]
-            )
-        table = np.concatenate(columns, axis=1)
-        pieces = catalog_of([(name, *tensor) for name, tensor in zip(names, tensors)])
-        return Stored(
-            shape, tensors[0].dtype, Gathered(pieces, Runs(*table[:3, table[3].argsort()]))
-        )
+            runs = part.runs
+            columns = [np.full_like(runs.parts, number), runs.places, runs.counts, runs.starts]
+            rows.append(np.column_stack(columns)[runs.parts == place])
+        table, saved = np.concatenate(rows), result.select(names)
+        runs = Runs(*table[table[:, 3].argsort(), :3].T)
+        return Stored(shape, saved.dtype(0), Gathered(saved, runs))
+
+
+def _transposed_back(name: str, shape: Shape, parts: list[Part], saved: Catalog) -> Stored:
+    """By torch, since a run for each element would be too many."""
+    packed = saved.packed(saved.dtypes)
+    inputs = tuple(map(replace(packed, stores=[Rounded(saved, packed)]).tensor, saved.names))
+    wide = F64 if saved.dtype(0) is F64 else F32
+    call = Called(inputs, shape, wide, functools.partial(_scatter, shape, parts))
+    plan = copy_plan(catalog_of([(name, *call.tensor)]), "the blend", saved.dtypes[:1])
+    return plan.catalog().tensor(name)
 
 
 def _scatter(shape: Shape, parts: list[Part], read: Any, strict: bool) -> torch.Tensor:

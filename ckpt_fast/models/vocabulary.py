@@ -140,7 +140,7 @@ def rows_by_token(
         ours, known = added | ours, known.union(added.values())
 
     def rows_of(theirs: dict[int, str], their_count: int | None) -> Ints | None:
-        if not count or not their_count or (count == their_count and not theirs):
+        if not count or not their_count or (count == their_count and theirs in ({}, ours)):
             return None
         ids: dict[str | None, int] = {token: index for index, token in theirs.items()}
         rows = np.array(
