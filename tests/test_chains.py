@@ -143,6 +143,14 @@ def test_a_cast_in_the_load_gives_what_a_cast_by_torch_does(source, dtype, metho
     assert_identical(merged("a", "bb").state_dict(), merged("aa", "bb").state_dict())
 
 
+def test_every_bf16_value_is_cast_in_the_load_as_torch_casts_it(isa):
+    values = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16)
+    values = values[values.abs() < 65536].repeat_interleave(128)  # a block of each
+    save_model(Path("a"), {"w": values})
+    recipe = {"merge_method": "passthrough", "models": ["a"], "dtype": "float16"}
+    assert_identical(cf.recipe(recipe).state_dict("fp32"), {"w": values.half().float()})
+
+
 def test_a_cast_that_overflows_in_every_input_is_still_an_error(isa):
     save_model(Path("a"), {"w": torch.ones(4096).index_fill(0, torch.tensor(900), 1e5).bfloat16()})
     recipe = {"merge_method": "linear", "models": ["a", "a"], "parameters": {"weight": 1}}

@@ -19,7 +19,7 @@ CKPT_INLINE void load_input(const Mix& mix, int k, int64_t index, typename L::Re
   const int size = item_size(dtype_for<L>(input.dtype));
   L::prefetch(input.data + index * size, N * L::kWidth * size);
   load<L>(input.data, input.dtype, index, values);
-  if constexpr (L::kRounds) L::round(input.rounded_to, values);
+  if constexpr (L::kRounds) L::round(input, index, values);
 }
 
 // A sum takes its inputs one by one, in order, so that each back end may load them its own way.

@@ -17,31 +17,25 @@ __attribute__((noinline)) Fault mix_elements(const Mix& mix, int64_t begin, int6
   return fault;
 }
 
-// A mix in local variables: stores through char* may alias anything but those. `Two` says that just
-// two inputs have weight, as in any linear interpolation, which lets them stay in registers.
-template <bool Two>
-struct LocalMix {
-  Mix mix;
-  Tensor inputs[2];
-  double weights[2];
-
-  CKPT_INLINE explicit LocalMix(const Mix& shared) : mix(shared) {
-    if constexpr (Two) {
-      int second = mix.lead + 1;
-      while (mix.weights[second] == 0) ++second;
-      inputs[0] = mix.inputs[mix.lead], inputs[1] = mix.inputs[second];
-      weights[0] = mix.weights[mix.lead], weights[1] = mix.weights[second];
-      if (weights[1] == 0) __builtin_unreachable();
-      mix.inputs = inputs, mix.weights = weights, mix.lead = 0, mix.size = 2;
-    }
-  }
-};
+// For a mix in which just two inputs have weight, as in any linear interpolation: moves those into
+// the caller's local variables, which lets them stay in registers.
+CKPT_INLINE void keep_two(Mix& mix, Tensor (&inputs)[2], double (&weights)[2]) {
+  int second = mix.lead + 1;
+  while (mix.weights[second] == 0) ++second;
+  inputs[0] = mix.inputs[mix.lead], inputs[1] = mix.inputs[second];
+  weights[0] = mix.weights[mix.lead], weights[1] = mix.weights[second];
+  if (weights[1] == 0) __builtin_unreachable();
+  mix.inputs = inputs, mix.weights = weights, mix.lead = 0, mix.size = 2;
+}
 
 // Blocks of N vectors, then single vectors of the lanes `Fine`, then single elements.
 template <class L, bool Sparse, int N, class Fine = L, bool Two = false>
 Fault mix_blocks(const Mix& shared, int64_t begin, int64_t end) {
-  const LocalMix<Two> local(shared);
-  const Mix& mix = local.mix;
+  // Stores through char* may alias anything but a local whose address stays here.
+  Mix mix = shared;
+  Tensor inputs[2];
+  double weights[2];
+  if constexpr (Two) keep_two(mix, inputs, weights);
   const auto finer = [&shared](int64_t from, int64_t to) {
     if constexpr (N > 1) {
       return mix_blocks<Fine, Sparse, 1>(shared, from, to);
@@ -98,9 +92,12 @@ struct KernelSet {
   template <class L, bool Sparse, int N, bool Two = false>
   static bool all_blocks(const Mix& shared, int64_t begin, int64_t end) {
     static_assert(kRoundingBlock % (N * L::kWidth) == 0);
-    const LocalMix<Two> local(shared);
+    Mix mix = shared;
+    Tensor inputs[2];
+    double weights[2];
+    if constexpr (Two) keep_two(mix, inputs, weights);
     for (int64_t i = begin; i < end; i += N * L::kWidth) {
-      if (!mix_block<L, Sparse, N>(local.mix, i)) return false;
+      if (!mix_block<L, Sparse, N>(mix, i)) return false;
     }
     return true;
   }

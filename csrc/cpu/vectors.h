@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/convert.h"
+#include "core/mix.h"
 
 namespace ckpt {
 inline namespace CKPT_TARGET {
@@ -146,7 +147,11 @@ struct Rounding : L {
   static constexpr bool kRounds = true;
 
   template <int N>
-  static CKPT_INLINE void round(int32_t dtype, Real (&values)[N]) {
+  static CKPT_INLINE void round(const Tensor& input, int64_t index, Real (&values)[N]) {
+    const int32_t dtype = input.rounded_to;
+    if (dtype == kF16 && dtype_for<L>(input.dtype) == kBF16 &&
+        fit_half<N / 2>(input.data + 2 * index))
+      return;
     if (dtype == kF16) {
       CKPT_UNROLL
       for (int n = 0; n < N; ++n) {
@@ -160,6 +165,23 @@ struct Rounding : L {
       CKPT_UNROLL
       for (int n = 0; n < N; ++n) values[n] = through<BFloat>(values[n], kBF16);
     }
+  }
+
+  // Whether fp16 holds some vectors of bf16 pairs exactly, as it does from 2^-17 up to 2^16. Nearly
+  // all weights are there, and this test is cheaper than converting them.
+  template <int N>
+  static CKPT_INLINE bool fit_half(const char* from) {
+    constexpr uint32_t kBoth = 0x10001, kLeast = 0x3700, kPast = 0x4780;
+    typename L::U32 pairs[N], outside{};
+    L::template read<uint32_t>(from, pairs);
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) {
+      // Each sum sets a half's top bit if its magnitude has reached the bound.
+      const auto magnitudes = pairs[n] & 0x7fff * kBoth;
+      outside |=
+          ~(magnitudes + (0x8000 - kLeast) * kBoth) | (magnitudes + (0x8000 - kPast) * kBoth);
+    }
+    return !L::any_sign(outside | outside << 16);
   }
 
   template <class Format>
