@@ -144,6 +144,14 @@ def test_vocabularies_that_cannot_be_read_must_be_the_same(tmp_path):
         cf.blend([tmp_path / "a", tmp_path / "b"])
 
 
+def test_a_diff_reports_vocabularies_that_cannot_be_matched(tmp_path):
+    for name in "ab":
+        save_model(tmp_path / name, {"embed.weight": torch.ones(3, 2)}, tekken={"vocab": name})
+    (comparison,) = cf.diff([tmp_path / "a", tmp_path / "b"]).comparisons
+    (blocker,) = comparison.blockers
+    assert "different tekken.json" in blocker
+
+
 def test_a_recipes_rows_follow_its_tokenizer(tmp_path):
     ours, theirs = [*COMMON, "x", "y"], [*COMMON, "y", "x"]
     folders = [

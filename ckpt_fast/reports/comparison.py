@@ -135,13 +135,13 @@ def diff(sources: Sequence[Source], *, key: str | None = None, io: Io = "auto") 
 
 def _compare(first: Checkpoint, other: Checkpoint) -> Comparison:
     result = Comparison(first.label, other.label, conflicts=[*map(str, conflicts(first, other))])
-    if problem := vocabulary.disagreement(first, other):
-        result.conflicts.append(problem)
     try:
         alignment.refuse_adapters([first, other])
     except MismatchError as error:
         result.blockers.append(str(error))
     try:
+        if problem := vocabulary.disagreement(first, other):
+            result.conflicts.append(problem)
         pairings = pair_up([first, other], None)
     except MismatchError as error:
         result.blockers.append(str(error))
