@@ -135,7 +135,8 @@ def _public(path: Path) -> bytes | Path | None:
         return None
     if matches(path.name, ("tokenizer_config.json", *_CONFIGS)):
         content = path.read_bytes()
-        return path if content == without_token(content) else without_token(content)
+        blanked = without_token(content)
+        return path if blanked == content else blanked
     return (
         path
         if matches(path.name, TOKENIZER_FILES) or not _SECRET.search(path.read_bytes())

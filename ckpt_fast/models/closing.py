@@ -20,7 +20,7 @@ from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.configs import Config
 from ckpt_fast.storage.listing import join
 from ckpt_fast.tensors.catalog import Catalog, Expression
-from ckpt_fast.tensors.expressions import Rounded
+from ckpt_fast.tensors.expressions import rounded
 
 RECIPE_KEY = "ckpt_fast.recipe"
 RECIPE_VERSION = 1
@@ -78,8 +78,7 @@ class Result(Checkpoint):
         self.review(self.dtype)
         catalog, codes = self.tensors, self.output_dtypes(self.dtype)
         if (codes != catalog.dtypes).any():
-            packed = catalog.packed(codes)
-            catalog = replace(packed, stores=[Rounded(catalog, packed)])
+            catalog = rounded(catalog, codes)
         return replace(catalog, metadata=self.saved_metadata(), key=None)
 
     @cached_property

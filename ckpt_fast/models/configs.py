@@ -10,7 +10,7 @@ from ckpt_fast.storage.files import encode_json
 
 Config: TypeAlias = Mapping[str, Any]
 
-TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
 def edited(
@@ -23,18 +23,22 @@ def edited(
     return model.with_files({file: encode_json(changed)})
 
 
+def text_sections(config: Config) -> list[str]:
+    """The keys under which a config nests its language model's settings."""
+    return [name for name in _TEXT_SECTIONS if isinstance(config.get(name), dict)]
+
+
 def text_part(config: Config) -> Config:
     """The language model's settings, over those of the whole."""
-    sections = (config[name] for name in TEXT_SECTIONS if isinstance(config.get(name), dict))
+    sections = (config[name] for name in text_sections(config))
     return {**config, **next(sections, {})}
 
 
 def with_text_settings(config: Config, settings: Config) -> Config:
     """Each setting is changed where it is stated: at the top, for the language model, or both."""
+    sections = text_sections(config)
     return {
-        key: with_text_settings(value, settings)
-        if key in TEXT_SECTIONS and isinstance(value, dict)
-        else settings.get(key, value)
+        key: with_text_settings(value, settings) if key in sections else settings.get(key, value)
         for key, value in config.items()
     }
 

@@ -13,7 +13,7 @@ from ckpt_fast.dtypes import F32, F64, Ints, Shape
 from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.errors import MismatchError
 from ckpt_fast.tensors.catalog import Catalog, Stored, catalog_of, find_ties
-from ckpt_fast.tensors.expressions import Called, Gathered, Rounded, Runs, gather
+from ckpt_fast.tensors.expressions import Called, Gathered, Runs, gather, rounded
 
 if TYPE_CHECKING:
     import torch
@@ -102,8 +102,7 @@ class Conversion(NamedTuple):
 
 def _transposed_back(name: str, shape: Shape, parts: list[Part], saved: Catalog) -> Stored:
     """By torch, since a run for each element would be too many."""
-    packed = saved.packed(saved.dtypes)
-    inputs = tuple(map(replace(packed, stores=[Rounded(saved, packed)]).tensor, saved.names))
+    inputs = tuple(map(rounded(saved, saved.dtypes).tensor, saved.names))
     wide = F64 if saved.dtype(0) is F64 else F32
     call = Called(inputs, shape, wide, functools.partial(_scatter, shape, parts))
     plan = copy_plan(catalog_of([(name, *call.tensor)]), "the blend", saved.dtypes[:1])

@@ -61,9 +61,7 @@ def main_count(config: Config, stored: int) -> int:
 def relayered(own: Sequence[Taken], layers: Sequence[Taken], label: str) -> Config:
     """The config of a model whose layers are `own`, for `layers` in their place."""
     config = own[0].config
-    section = next(
-        (name for name in configs.TEXT_SECTIONS if isinstance(config.get(name), dict)), ""
-    )
+    section = next(iter(configs.text_sections(config)), "")
 
     def viewed(view: Callable[[Config], Config]) -> tuple[list[Taken], list[Taken]]:
         views = {id(layer.config): layer.config for layer in (*own, *layers)}

@@ -76,7 +76,7 @@ def _can_untie(config: Config) -> bool:
 
 def _stating(model: Checkpoint, tied: bool) -> Checkpoint:
     def edit(config: Config) -> Config:
-        sections = (name for name in configs.TEXT_SECTIONS if isinstance(config.get(name), dict))
+        sections = configs.text_sections(config)
         return {**config, **{name: edit(config[name]) for name in sections}, _TIE_SETTING: tied}
 
     return configs.edited(model, edit)

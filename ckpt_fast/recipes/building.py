@@ -56,16 +56,15 @@ class _Builder:
         else:
             tensors, model = self._sliced()
         self._check_filters()
-        whose = ""
+        whose, whole = "", self._template
         if recipe.tokenizer is not None:
             self._check_tokenizer(tensors)
         if self._tokenizer is not self._template:
             whose = f"the config of {model.label} and the tokenizer of {self._tokenizer.label}"
-            model = vocabulary.with_tokenizer(model, self._tokenizer)
+            whole = vocabulary.with_tokenizer(self._template, self._tokenizer)
+            sliced = model is not self._template
+            model = vocabulary.with_tokenizer(model, self._tokenizer) if sliced else whole
         # Compared before slicing, which changes the config on purpose.
-        whole = (
-            vocabulary.with_tokenizer(self._template, self._tokenizer) if whose else self._template
-        )
         others = [own for own in self._models if own is not self._template]
         self._notes += conflict_notes(whole.altered(label=self._tokenizer.label), others, whose)
         if recipe.chat_template:

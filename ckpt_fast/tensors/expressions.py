@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -77,6 +77,12 @@ class Rounded(Expression):
     @property
     def nbytes(self) -> int:
         return self.tensors.end
+
+
+def rounded(result: Catalog, codes: Ints) -> Catalog:
+    """A result's tensors in these dtypes, packed into one store."""
+    packed = result.packed(codes)
+    return replace(packed, stores=[Rounded(result, packed)])
 
 
 @dataclass(frozen=True, eq=False)
