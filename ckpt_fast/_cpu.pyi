@@ -13,6 +13,7 @@ SUMMARY: np.dtype[Any]
 RANGE: np.dtype[Any]
 BIN: np.dtype[Any]
 MASSES: np.dtype[Any]
+COLLECTED: np.dtype[Any]
 LAUNCH: np.dtype[Any]
 
 F64: int
@@ -29,6 +30,10 @@ PICK: int
 DELTAS: int
 ELECTED_SUM: int
 ELECTED_MEAN: int
+BY_LINE: int
+CLAMPED: int
+VARIED: int
+SHARED: int
 
 WEIGHT: int
 VARIANCE: int
@@ -44,6 +49,7 @@ FAULT_ELEMENT_SHIFT: int
 MAX_INPUTS: int
 STATISTICS_BLOCK: int
 MAX_BINS: int
+LONGEST_DUEL_ROW: int
 IDLE_SECONDS: int
 BLOCK_THREADS: int
 KERNELS: list[str]
@@ -81,7 +87,13 @@ class Pass:
     ) -> None: ...
     def make_schedule(self) -> None: ...
     def mix(self, strict: bool) -> NDArray[np.uint64]: ...
-    def gram(self, inputs: int, relative: bool) -> NDArray[np.float64]: ...
+    def gram(self, relative: bool) -> NDArray[np.float64]: ...
+    def gram_by_row(self, length: int, relative: bool) -> NDArray[np.float64]: ...
+    def gram_by_column(self, length: int, relative: bool) -> NDArray[np.float64]: ...
+    def divergences(self, length: int) -> NDArray[np.float64]: ...
+    def collect(
+        self, ranges: NDArray[Any], pool: NDArray[np.uint32], used: NDArray[np.int64]
+    ) -> NDArray[Any]: ...
     def summarize(self) -> NDArray[Any]: ...
     def weigh(self) -> NDArray[Any]: ...
     def count(self, ranges: NDArray[Any], bins: NDArray[Any], above: NDArray[np.int64]) -> None: ...

@@ -115,8 +115,10 @@ def merge(
 ) -> torch.Tensor:
     """One tensor of a merge, as its paper has it. Per-model parameters are lists.
 
-    The DARE methods take `kept`, a mask for each model, in place of drawing one.
+    DARE and DELLA take `kept`, a mask for each model, in place of drawing one.
     """
+    if (axis := _axis_of_lines(given)) is not None and models[0].ndim > 1:
+        return _line_by_line(method, models, base, axis, given)
     points = [model.double().flatten() for model in models]
     origin = torch.zeros_like(points[0]) if base is None else base.double().flatten()
     weights = torch.tensor(given.get("weight", [1] * len(points)), dtype=torch.float64)
@@ -138,13 +140,79 @@ def merge(
             * deltas.norm(dim=1).mean()
         )
     elif method == "model_stock":
+        pairs = itertools.combinations(deltas, 2)
         cosine = torch.stack(
-            [_unit(a) @ _unit(b) for a, b in itertools.combinations(deltas, 2)]
+            [a @ b / (a.norm() * b.norm()).clamp(min=1e-6) for a, b in pairs]
         ).mean()
         result = origin + deltas.mean(0) * len(deltas) * cosine / (1 + (len(deltas) - 1) * cosine)
+    elif method == "nearswap":
+        result = origin.lerp(points[0], (given["t"] / deltas[0].abs()).nan_to_num(1).clamp(0, 1))
+    elif method == "sce":
+        result = origin + _sce(deltas, given.get("select_topk", 1))
+    elif method == "arcee_fusion":
+        result = _fused(origin.view(models[0].shape), models[0].double())
+    elif method in ("ram", "ramplus_tl"):
+        gain = given.get("r", 0.1) if method == "ramplus_tl" else 0
+        result = origin + _ram(deltas, given.get("epsilon", 1e-5), gain, given.get("alpha", 0.2))
     else:
         result = origin + given.get("lambda_", 1) * _task_vector(method, deltas, weights, given)
     return result.view(models[0].shape)
+
+
+def _axis_of_lines(given: Mapping[str, Any]) -> int | None:
+    if not given.get("nuslerp_flatten", True):
+        return 0 if given.get("nuslerp_row_wise") else -1
+    return -1 if given.get("filter_wise") else None
+
+
+def _line_by_line(
+    method: str,
+    models: Sequence[torch.Tensor],
+    base: torch.Tensor | None,
+    axis: int,
+    given: Mapping[str, Any],
+) -> torch.Tensor:
+    tensors = torch.stack([t.double().movedim(axis, -1) for t in [*models, base] if t is not None])
+    lines = [
+        merge(method, list(own[: len(models)]), None if base is None else own[-1], **given)
+        for own in tensors.flatten(1, -2).unbind(1)
+    ]
+    return torch.stack(lines).view(tensors.shape[1:]).movedim(-1, axis)
+
+
+def _agreeing(terms: torch.Tensor) -> torch.Tensor:
+    return (terms.sign() == torch.where(terms.sum(0) >= 0, 1, -1)).double()
+
+
+def _sce(deltas: torch.Tensor, share: float) -> torch.Tensor:
+    if share < 1:
+        variance = deltas.var(0, correction=0)
+        order = variance.sort(descending=True, stable=True).indices
+        deltas = deltas.index_fill(1, order[int(share * int(variance.count_nonzero())) :], 0)
+    power = deltas.square().mean(1, keepdim=True)
+    weights = _agreeing(deltas) * (power / power.sum() if power.sum() >= 1e-6 else 1 / len(deltas))
+    return (deltas * weights).sum(0) / weights.sum(0).clamp(min=1e-6)
+
+
+def _fused(base: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    ours, theirs = model.log_softmax(-1), base.log_softmax(-1)
+    importance = (model - base).abs() * (ours.exp() * (ours - theirs)).sum(-1, keepdim=True)
+    lower, median, upper = np.quantile(importance.numpy(), [0.25, 0.5, 0.75], method="lower")
+    return torch.where(importance >= median + 1.5 * (upper - lower), model, base)
+
+
+def _ram(deltas: torch.Tensor, epsilon: float, gain: float, most: float) -> torch.Tensor:
+    changed = deltas.abs() > epsilon
+    count = changed.sum(0)
+    ratio = (changed & (count > 1)).sum(1).double() / (changed & (count == 1)).sum(1)
+    scales = torch.where(count == 1, 1 + gain * ratio.nan_to_num(0).clamp(max=most)[:, None], 1)
+    return (deltas * changed * scales).sum(0) / count.clamp(min=1)
+
+
+def della_chances(delta: torch.Tensor, density: float, epsilon: float) -> torch.Tensor:
+    """The chance that DELLA keeps each element of a matrix."""
+    ranks = delta.float().abs().argsort(dim=-1, stable=True).argsort(dim=-1).double()
+    return density + epsilon * (2 * ranks / (delta.shape[-1] - 1) - 1)
 
 
 def _unit(x: torch.Tensor) -> torch.Tensor:
@@ -181,7 +249,9 @@ def _task_vector(
         keep = torch.zeros(count, dtype=torch.bool)
         if density == 1 or method == "task_arithmetic":
             keep[:] = True
-        elif method.startswith("dare"):
+        elif density == 0:
+            keep[:] = False
+        elif method.startswith(("dare", "della")):
             keep = given["kept"][k].flatten()
         elif method == "ties":
             keep[order[: max(1, int(density * count))]] = True
@@ -190,12 +260,12 @@ def _task_vector(
             outliers = min(int(gamma * count), count - int(density * count))
             keep[order[outliers : outliers + int(density * count)]] = True
         kept = delta * keep
-        if given.get("rescale", method.startswith("dare")) and kept.any():
+        if given.get("rescale", method.startswith(("dare", "della"))) and kept.any():
             kept = kept * delta.abs().sum() / kept.abs().sum()
         thinned.append(weights[k] * kept)
     terms = torch.stack(thinned)
-    agree = torch.ones_like(terms)
-    if method.endswith("ties"):
-        agree = (terms.sign() == torch.where(terms.sum(0) >= 0, 1, -1)).double()
-    divisor = weights @ agree if given.get("normalize", method == "ties") else torch.ones(count)
+    votes = method.endswith("ties") or method == "della"
+    agree = _agreeing(terms) if votes else torch.ones_like(terms)
+    normalize = given.get("normalize", method in ("ties", "della"))
+    divisor = weights @ agree if normalize else torch.ones(count)
     return (terms * agree).sum(0) / torch.where(divisor == 0, 1, divisor)

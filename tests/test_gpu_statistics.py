@@ -17,6 +17,10 @@ MERGES = {
     "ties": {"weight": 0.5, "density": 0.3},
     "dare_ties": {"weight": 0.5, "density": 0.6},
     "breadcrumbs": {"weight": 0.5, "density": 0.5, "gamma": 0.1, "rescale": True},
+    "della": {"weight": 0.5, "density": 0.5},
+    "sce": {"select_topk": 0.3},
+    "ramplus_tl": {"epsilon": 1, "alpha": 9},
+    "nearswap": {"t": 0.5},
 }
 
 
@@ -29,7 +33,7 @@ def gpu(request):
 
 
 def merged(method, models):
-    base, *others = models[:2] if method == "slerp" else models
+    base, *others = models[:2] if method in ("slerp", "nearswap") else models
     if method == "karcher":
         return cf.merge(method, models)
     return cf.merge(method, others, base=base, **MERGES[method])
@@ -47,6 +51,18 @@ def test_a_merge_into_a_live_model_stays_on_the_card(method, dtypes, gpu, monkey
     live = [{name: tensor.to(gpu, copy=True) for name, tensor in model.items()} for model in models]
     monkeypatch.delattr(Host, "_call")  # the CPU engine can no longer run
     merged(method, live).into(live[0])
+    assert_identical(live[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "count", "parameters"),
+    [("arcee_fusion", 1, {}), ("model_stock", 2, {"filter_wise": 1})],
+)
+def test_the_rows_of_a_live_model_are_measured_by_the_cpu(method, count, parameters, gpu):
+    models = [state(k, torch.bfloat16, SHAPES) for k in range(count + 1)]
+    expected = cf.merge(method, models[1:], models[0], **parameters).state_dict(route="cpu")
+    live = [{name: tensor.to(gpu, copy=True) for name, tensor in model.items()} for model in models]
+    cf.merge(method, live[1:], live[0], **parameters).into(live[0])
     assert_identical(live[0], expected)
 
 

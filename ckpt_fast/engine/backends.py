@@ -31,6 +31,9 @@ class Backend(Protocol):
     def measurer(self, inputs: Records) -> Measurer:
         """What takes the statistics of these operands."""
 
+    def on_cpu(self) -> Host:
+        """What takes those that only the CPU can, wherever the inputs are."""
+
 
 def open_backend(stores: Sequence[AnyStore], settings: Settings) -> Backend:
     """Results reach a device other than CUDA through torch's copies."""

@@ -21,7 +21,7 @@ BLOCK = _cpu.STATISTICS_BLOCK
 class Survey(Protocol):
     """The passes over one table that either device runs. See csrc/cpu/survey.h."""
 
-    def gram(self, inputs: int, relative: bool) -> Floats: ...
+    def gram(self, relative: bool) -> Floats: ...
     def weigh(self) -> Records: ...
     def count(self, ranges: Records, bins: Records, above: Ints) -> None: ...
     def locate(self, cuts: Records) -> Records: ...
@@ -34,7 +34,7 @@ class Measurer(Protocol):
     def survey(
         self, work: Work, kernel: Callable[[Survey, Ints], Result]
     ) -> Iterator[tuple[Ints, Result]]:
-        """Results, each with the jobs that it is for. No job of up to one block is split."""
+        """Results, each with the jobs that it is for. No job is split."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,24 @@ class Items:
     inputs: Records  # [items, K]
     lengths: Ints
     tensors: Ints
+    op: int = _cpu.SUM  # with the masks, it says what an element's score is
+    masks: Records | None = None  # [items, K]
 
     def part(self, chosen: Records) -> Items:
-        return Items(self.inputs[chosen], self.lengths[chosen], self.tensors[chosen])
+        masks = None if self.masks is None else self.masks[chosen]
+        return Items(
+            self.inputs[chosen], self.lengths[chosen], self.tensors[chosen], self.op, masks
+        )
 
-    def spans(self, items: Ints, starts: Ints, counts: Ints, masks: Records | None = None) -> Work:
+    def spans(self, items: Ints, starts: Ints, counts: Ints) -> Work:
         """One job for each span of an item, over the stores of whatever measures it."""
         width = self.inputs.shape[1]
         jobs = np.zeros(len(items), _cpu.JOB)
         jobs["out"] = tables.operands(ABSENT, 0, _cpu.F32)
         jobs["start"], jobs["count"], jobs["group"] = starts, counts, self.tensors[items]
-        jobs["op"], jobs["inputs"], jobs["first_input"] = _cpu.SUM, width, items * width
-        flat_masks = np.zeros(0, _cpu.MASK) if masks is None else masks.reshape(-1)
-        return Work((), jobs, self.inputs.reshape(-1), np.ones(width), flat_masks)
+        jobs["op"], jobs["inputs"], jobs["first_input"] = self.op, width, items * width
+        masks = np.zeros(0, _cpu.MASK) if self.masks is None else self.masks.reshape(-1)
+        return Work((), jobs, self.inputs.reshape(-1), np.ones(width), masks)
 
     def interleaved(self, pieces: Ints) -> tuple[Ints, Ints]:
         """Each item with each number below its `pieces`, ordered by tensor and then by number."""
@@ -69,9 +74,9 @@ class Items:
         items, numbers = self.interleaved(-(-self.lengths // BLOCK))
         return items, numbers * BLOCK, np.minimum(BLOCK, self.lengths[items] - numbers * BLOCK)
 
-    def in_blocks(self, batch: int, masks: Records | None = None) -> Iterator[tuple[Ints, Work]]:
+    def in_blocks(self, batch: int) -> Iterator[tuple[Ints, Work]]:
         """Tables of at most `batch` blocks, each with its blocks' items."""
         items, starts, counts = self.blocks()
         for first in range(0, len(items), batch):
             part = slice(first, first + batch)
-            yield items[part], self.spans(items[part], starts[part], counts[part], masks)
+            yield items[part], self.spans(items[part], starts[part], counts[part])

@@ -122,20 +122,24 @@ class Host:
     def measurer(self, inputs: Records) -> Host:
         return self
 
+    def on_cpu(self) -> Host:
+        return self
+
     def survey(
         self, work: Work, kernel: Callable[[_cpu.Pass, Ints], Result]
     ) -> Iterator[tuple[Ints, Result]]:
-        """Results, each with the jobs that it is for. No job of up to one block is split."""
+        """Results, each with the jobs that it is for. No job is split."""
+        longest = int(work.jobs["count"].max(initial=1))
 
         def within_memory(native: _cpu.Pass, origins: Ints) -> Result:
             if (self._files or self._inner) and len(work.jobs):
                 # A thread holds a block of each input that it reads from a file.
                 widest = ITEM_SIZE[work.inputs["dtype"].min()] * int(work.jobs["inputs"].max())
-                held = int(widest) * min(int(work.jobs["count"].max()), _cpu.STATISTICS_BLOCK)
+                held = int(widest) * longest
                 native.threads = min(self.settings.threads, self.settings.memory // 3 // held or 1)
             return kernel(native, origins)
 
-        for _, origins, found in self._passes(work, within_memory, granule=_cpu.STATISTICS_BLOCK):
+        for _, origins, found in self._passes(work, within_memory, granule=longest):
             yield origins, found
 
     def _passes(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
-from ckpt_fast.dtypes import Ints
+from ckpt_fast.dtypes import Floats, Ints
 from ckpt_fast.engine import derivations, tables
 from ckpt_fast.engine.backends import Backend, open_backend
-from ckpt_fast.engine.plan import Coefficients, Plan, copy_plan
+from ckpt_fast.engine.plan import Plan, copy_plan
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
 from ckpt_fast.engine.tables import ABSENT, ITEM_SIZE, AnyStore, Derived, Fault, Records, Work
@@ -21,6 +21,8 @@ from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
 from ckpt_fast.tensors.expressions import Derivation, Gathered, Rounded
+
+_NEW = -2  # a store that has no number yet
 
 
 def lower(
@@ -81,9 +83,6 @@ def _number_stores(
     return stores
 
 
-_NEW = -2  # a store that has no number yet
-
-
 def _lower_stores(
     stores: Sequence[Store], operands: Records, sizes: Ints, settings: Settings
 ) -> list[Any]:
@@ -129,33 +128,37 @@ class _Block(NamedTuple):
 
     task: Task
     inputs: Records
-    found: Coefficients
+    weights: Floats
+    op: int | Ints = _cpu.SUM
+    masks: Records | None = None
+    held: object = None  # what the masks have the addresses of
 
 
 def _blocks(task: Task, inputs: Records, surveyor: Surveyor) -> list[_Block]:
     plan, rows = task.plan, task.pieces.rows
     if plan.solver is None:
-        return [_Block(task, inputs, Coefficients(plan.weights_of(rows)))]
+        return [_Block(task, inputs, plan.weights_of(rows))]
     floats = dtypes.IS_FLOAT[plan.tensors.dtypes[rows]] & (task.pieces.counts > 0)
     picked = floats & (plan.roles[rows] == _cpu.PICKED)
     blocks = [
-        _Block(task.part(~floats), inputs[~floats], Coefficients(plan.weights_of(rows[~floats]))),
-        _Block(task.part(picked), inputs[picked], Coefficients(plan.prominence(rows[picked]))),
+        _Block(task.part(~floats), inputs[~floats], plan.weights_of(rows[~floats])),
+        _Block(task.part(picked), inputs[picked], plan.prominence(rows[picked])),
     ]
     if (solved := floats & ~picked).any():
         # A tensor is measured whole and once, in however many pieces it is written.
         own, first, back = np.unique(rows[solved], return_index=True, return_inverse=True)
-        statistics = surveyor.statistics(inputs[solved][first], plan.tensors.counts[own])
+        lengths, shapes = plan.tensors.counts[own], [plan.tensors.shapes[r] for r in own.tolist()]
+        statistics = surveyor.statistics(inputs[solved][first], lengths, shapes)
         weights, op, masks = plan.solver(statistics, plan.parameters_of(own))
         op = np.broadcast_to(op, len(own))[back]
-        found = Coefficients(weights[back], op, None if masks is None else masks[back])
-        blocks.append(_Block(task.part(solved), inputs[solved], found))
+        records = None if masks is None else masks.records(lengths, plan.width)[back]
+        blocks.append(_Block(task.part(solved), inputs[solved], weights[back], op, records, masks))
     return blocks
 
 
 def _table(blocks: Sequence[_Block], stores: Sequence[AnyStore]) -> Work:
     all_jobs, all_weights, first_input, first_weight = [], [], 0, 0
-    for (plan, pieces), inputs, (weights, op, _) in blocks:
+    for (plan, pieces), inputs, weights, op, *_ in blocks:
         if (absent := inputs["store"] == ABSENT).any():
             weights = np.where(absent, 0.0, weights)
         jobs, steps = np.empty(len(inputs), _cpu.JOB), np.arange(0, inputs.size, plan.width)
@@ -174,11 +177,11 @@ def _table(blocks: Sequence[_Block], stores: Sequence[AnyStore]) -> Work:
         all_weights.append(weights.ravel())
         first_input, first_weight = first_input + inputs.size, first_weight + weights.size
     masks = np.zeros(0, _cpu.MASK)
-    if any(block.found.masks is not None for block in blocks):
+    if any(block.masks is not None for block in blocks):
         masks = tables.joined(
             [
-                np.zeros(inputs.size, _cpu.MASK) if found.masks is None else found.masks
-                for _, inputs, found in blocks
+                np.zeros(own.inputs.size, _cpu.MASK) if own.masks is None else own.masks
+                for own in blocks
             ]
         )
     jobs = tables.joined(all_jobs)
@@ -187,7 +190,7 @@ def _table(blocks: Sequence[_Block], stores: Sequence[AnyStore]) -> Work:
 
     def error(fault: Fault) -> CheckpointError:
         place = int(order[fault.job])
-        for (plan, pieces), _, _ in blocks:
+        for (plan, pieces), *_ in blocks:
             if place < len(pieces.rows):
                 return explain(plan, pieces.rows[place], fault, pieces.outputs["dtype"][place])
             place -= len(pieces.rows)
@@ -195,4 +198,6 @@ def _table(blocks: Sequence[_Block], stores: Sequence[AnyStore]) -> Work:
 
     inputs = tables.joined([block.inputs for block in blocks])
     weights = np.concatenate(all_weights, dtype=np.float64)
-    return Work(stores, jobs.take(order), inputs, weights, masks, error)
+    return Work(
+        stores, jobs.take(order), inputs, weights, masks, error, [own.held for own in blocks]
+    )

@@ -9,12 +9,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
-from ckpt_fast.dtypes import Floats, Ints
+from ckpt_fast.dtypes import Dtype, Floats, Ints
 from ckpt_fast.engine import tables
+from ckpt_fast.engine.masks import Masks
 from ckpt_fast.engine.statistics import Statistics
 from ckpt_fast.engine.tables import ABSENT, Records
 from ckpt_fast.errors import ArgumentError
-from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, find_ties
+from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of, find_ties
 
 
 class Coefficients(NamedTuple):
@@ -22,7 +23,7 @@ class Coefficients(NamedTuple):
 
     weights: Floats  # [rows, K]
     op: int | Ints = _cpu.SUM
-    masks: Records | None = None  # [rows, K], for the sparse operations
+    masks: Masks | None = None  # for every operation but a plain sum
 
 
 # By name: [T] for a setting of the whole merge, and [T, N] for one that each model has.
@@ -47,6 +48,7 @@ class Plan(Expression):
     parameters: Parameters = field(default_factory=dict)
     # An input that is about to be overwritten is first copied, since a curve has other points.
     keeps_inputs: bool = False
+    reads_rows: bool = False  # an element depends on others of its row, so none is safe in place
     note: str = ""  # for a preview, where the numbers would not say how the tensors are made
 
     @property
@@ -154,3 +156,13 @@ def copy_plan(catalog: Catalog, label: str, codes: Ints | None = None) -> Plan:
         roles=np.full(len(catalog), _cpu.WEIGHT),
         weights=np.ones((1, 1)),
     )
+
+
+def sum_of(
+    terms: Sequence[Stored], weight: float, dtype: Dtype, name: str, labels: list[str]
+) -> Stored:
+    """Some float tensors of one shape, added up with one weight for all."""
+    inputs = [catalog_of([(name, *term)]) for term in terms]
+    tensors = replace(inputs[0], dtypes=np.array([dtype.code]))
+    plan = line_up(tensors, inputs, [np.zeros(1, np.int64)] * len(terms), labels)
+    return plan.weighted(np.full((1, len(terms)), weight)).catalog().tensor(name)

@@ -11,14 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ckpt_fast import _cpu
-from ckpt_fast.dtypes import Floats, Ints
+from ckpt_fast.dtypes import Flags, Floats, Ints, Shape
 from ckpt_fast.engine import blocks, selection
 from ckpt_fast.engine.backends import Backend
+from ckpt_fast.engine.masks import NO_CUT, Cuts, Masks, magnitudes_at
 from ckpt_fast.engine.tables import Records
 
 Result = TypeVar("Result")
 
 _RESULT_BYTES = 16 << 20  # of block results held at a time
+_COLUMN_BLOCK = 1 << 20  # elements; each block's result has a matrix for every column
 
 
 class Surveyor:
@@ -28,8 +30,10 @@ class Surveyor:
         self.backend = backend
         self._answers: dict[bytes, Any] = {}
 
-    def statistics(self, inputs: Records, lengths: Ints) -> Statistics:
-        return Statistics(self, inputs, lengths)
+    def statistics(
+        self, inputs: Records, lengths: Ints, shapes: Sequence[Shape] = ()
+    ) -> Statistics:
+        return Statistics(self, inputs, lengths, shapes)
 
     def remembered(self, question: Sequence[Any], answer: Callable[[], Result]) -> Result:
         key = hashlib.sha256(b"|".join(np.asarray(part).tobytes() for part in question)).digest()
@@ -49,6 +53,15 @@ class Statistics:
     surveyor: Surveyor
     inputs: Records  # [T, K]
     lengths: Ints
+    shapes: Sequence[Shape]
+
+    @property
+    def width(self) -> int:
+        return self.inputs.shape[1]
+
+    def part(self, rows: Ints) -> Statistics:
+        shapes = [self.shapes[row] for row in rows.tolist()]
+        return Statistics(self.surveyor, self.inputs[rows], self.lengths[rows], shapes)
 
     @cached_property
     def _measurer(self) -> blocks.Measurer:
@@ -60,7 +73,7 @@ class Statistics:
 
         def answer() -> Floats:
             totals = np.zeros((count, width, width))
-            for rows, found in self._by_block(lambda p: p.gram(width, relative), 8 * width**2):
+            for rows, found in self._by_block(lambda p: p.gram(relative), 8 * width**2):
                 with np.errstate(invalid="ignore"):  # inf - inf
                     np.add.at(totals, rows, found)
             return totals
@@ -77,44 +90,118 @@ class Statistics:
                 combine.at(totals[field], rows, found[field])
         return totals
 
-    def masses(self, masks: Records, wanted: Records) -> Floats:
-        """[T, K, 2] L1 norms of the wanted deltas: whole, and as their masks leave them."""
-        deltas, (rows, columns) = self._deltas(wanted)
-        pairs = np.stack([masks[rows, columns]] * 2, axis=1)
+    def masses(self, masks: Masks, wanted: Flags) -> Floats:
+        """[2, T, K] L1 norms of the wanted deltas: whole, and as their masks leave them."""
+        rows, columns = np.nonzero(wanted)
+        totals = np.zeros((2, *self.inputs.shape))
+        totals[:, rows, columns] = self._weigh(self._deltas(rows, columns, masks))[:, :, 1]
+        return totals
 
-        def answer() -> Floats:
-            totals = np.zeros((*self.inputs.shape, 2))
-            for items, work in deltas.in_blocks(_RESULT_BYTES // 256, pairs):
-                for origins, found in self._measurer.survey(work, lambda p, _: p.weigh()):
-                    places = rows[items[origins]], columns[items[origins]]
-                    np.add.at(totals, places, np.column_stack([found["whole"], found["kept"]]))
-            return totals
+    def varied_squares(self, cuts: Cuts) -> Floats:
+        """[T, K] sums of each delta's squares, where the deltas' spread is above [T] cuts."""
+        return self._weigh(self._tensors(_cpu.VARIED, Masks(keep=cuts[:, None])))[1]
 
-        return self.surveyor.remembered(
-            ("masses", self.inputs, self.lengths, wanted, pairs), answer
+    def kept_counts(self, masks: Masks) -> Floats:
+        """[2, T, K] how many elements of each delta are kept; and kept in no other."""
+        return self._weigh(self._tensors(_cpu.SHARED, masks))
+
+    def cuts(self, ranks: Ints, wanted: Flags) -> Cuts:
+        """[T, K, ...] cuts that have exactly `ranks` elements of each wanted delta above them."""
+        found, places = np.full(wanted.shape, NO_CUT), np.nonzero(wanted)
+        found[places] = self._select(self._deltas(places[0], places[1]), ranks[places], True)
+        return found
+
+    def ranked(self, ranks: Ints, masks: Masks) -> Floats:
+        """For K = 2, the magnitudes of [T, R] ranks from one up, as the masks' factors scale them."""
+        rows = np.arange(len(ranks)).repeat(ranks.shape[1])
+        cuts = self._select(self._deltas(rows, np.ones_like(rows), masks), ranks.ravel(), False)
+        return magnitudes_at(cuts).reshape(ranks.shape)
+
+    def varied_counts(self) -> Ints:
+        """[T] the elements in which the deltas are not all alike."""
+        return selection.count_positive(self._measurer, self._tensors(_cpu.VARIED, Masks()))
+
+    def spread_cuts(self, ranks: Ints) -> Cuts:
+        """[T] cuts that have exactly `ranks` elements above them, by the variance of the deltas."""
+        return self._select(self._tensors(_cpu.VARIED, Masks()), ranks, True)
+
+    def row_grams(self, tensor: int, row: int, relative: bool) -> Iterator[Floats]:
+        """[rows, K, K] as `gram`, for some rows of one tensor at a time."""
+        size = 8 * self.width**2 * max(blocks.BLOCK // row, 1)
+        return self._by_rows(
+            tensor, row, blocks.BLOCK, size, lambda p: p.gram_by_row(row, relative)
         )
 
-    def cuts(self, ranks: Ints, wanted: Records) -> Records:
-        """[T, K] cuts that have exactly `ranks` elements of each wanted delta above them."""
+    def column_grams(self, tensor: int, row: int, relative: bool) -> Floats:
+        """[columns, K, K] as `gram`, for one tensor."""
+        total = np.zeros((self.width, self.width, row))
+        for found in self._by_rows(
+            tensor, row, _COLUMN_BLOCK, total.nbytes, lambda p: p.gram_by_column(row, relative)
+        ):
+            with np.errstate(invalid="ignore"):  # inf - inf
+                for part in found:
+                    total += part
+        lower = total.transpose(2, 0, 1)
+        return lower + np.tril(lower, -1).swapaxes(1, 2)
 
-        def answer() -> Records:
-            deltas, places = self._deltas(wanted)
-            found = np.zeros(self.inputs.shape, _cpu.CUT)
-            found["magnitude"] = -1
-            found[places] = selection.select(self._measurer, deltas, ranks[places])
-            return found
+    def divergences(self, tensor: int, row: int) -> Floats:
+        """For each row of one tensor, KL(softmax(input 1) || softmax(input 0))."""
+        size = 8 * max(blocks.BLOCK // row, 1)
+        found = self._by_rows(tensor, row, blocks.BLOCK, size, lambda p: p.divergences(row))
+        return np.concatenate(list(found))
 
-        return self.surveyor.remembered(("cuts", self.inputs, self.lengths, wanted, ranks), answer)
+    def _tensors(self, op: int = _cpu.SUM, masks: Masks | None = None) -> blocks.Items:
+        records = None if masks is None else masks.records(self.lengths, self.width)
+        return blocks.Items(self.inputs, self.lengths, np.arange(len(self.inputs)), op, records)
 
-    def _deltas(self, wanted: Records) -> tuple[blocks.Items, tuple[Ints, Ints]]:
-        rows, columns = np.nonzero(wanted)
-        pairs = np.stack([self.inputs[rows, 0], self.inputs[rows, columns]], axis=1)
-        return blocks.Items(pairs, self.lengths[rows], rows), (rows, columns)
+    def _deltas(self, rows: Ints, columns: Ints, masks: Masks | None = None) -> blocks.Items:
+        pairs = rows[:, None], np.column_stack([0 * columns, columns])
+        if masks is None:
+            return blocks.Items(self.inputs[pairs], self.lengths[rows], rows)
+        records = masks.records(self.lengths, self.width)[pairs]
+        return blocks.Items(self.inputs[pairs], self.lengths[rows], rows, _cpu.DELTAS, records)
+
+    def _remembered(self, items: blocks.Items, answer: Callable[[], Result], *more: Any) -> Result:
+        masks = () if items.masks is None else items.masks
+        return self.surveyor.remembered(
+            (items.inputs, items.lengths, items.op, masks, *more), answer
+        )
+
+    def _select(self, items: blocks.Items, ranks: Ints, splits_ties: bool) -> Cuts:
+        def answer() -> Cuts:
+            return selection.select(self._measurer, items, ranks, splits_ties)
+
+        return self._remembered(items, answer, "cuts", ranks, splits_ties)
+
+    def _weigh(self, items: blocks.Items) -> Floats:
+        def answer() -> Floats:
+            totals = np.zeros((2, *items.inputs.shape))
+            for rows, found in self._by_block(lambda p: p.weigh(), 16 * totals.shape[2], items):
+                np.add.at(totals[0], rows, found["whole"])
+                np.add.at(totals[1], rows, found["kept"])
+            return totals
+
+        return self._remembered(items, answer, "masses")
+
+    def _by_rows(
+        self, tensor: int, row: int, block: int, result_size: int, kernel: Callable[[Any], Floats]
+    ) -> Iterator[Floats]:
+        """Results in order, for jobs of the whole rows that fit a block."""
+        step, length = max(block // row, 1) * row, int(self.lengths[tensor])
+        items = blocks.Items(
+            self.inputs[tensor, None], self.lengths[tensor, None], np.zeros(1, int)
+        )
+        batch = (_RESULT_BYTES // (result_size + 256) + 1) * step
+        for first in range(0, length, batch):
+            starts = np.arange(first, min(first + batch, length), step)
+            work = items.spans(0 * starts, starts, np.minimum(step, length - starts))
+            for _, found in self.surveyor.backend.on_cpu().survey(work, lambda p, _: kernel(p)):
+                yield found
 
     def _by_block(
-        self, kernel: Callable[[Any], Records], result_size: int
+        self, kernel: Callable[[Any], Records], result_size: int, items: blocks.Items | None = None
     ) -> Iterator[tuple[Ints, Records]]:
-        items = blocks.Items(self.inputs, self.lengths, np.arange(len(self.inputs)))
+        items = items or self._tensors()
         for rows, work in items.in_blocks(_RESULT_BYTES // (result_size + 256) + 1):
             for origins, found in self._measurer.survey(work, lambda survey, _: kernel(survey)):
                 yield rows[origins], found

@@ -63,6 +63,7 @@ class Work:
     # Empty, or one for each of `inputs`.
     masks: Records = field(default_factory=lambda: _NO_MASKS)
     explain: Callable[[Fault], CheckpointError] = lambda fault: CheckpointError(str(fault))
+    held: Sequence[object] = ()  # what the masks have the addresses of
 
     def table(self) -> _cpu.Table:
         return _cpu.Table(self.jobs, self.inputs, self.weights, self.masks)

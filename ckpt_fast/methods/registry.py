@@ -12,10 +12,11 @@ import numpy as np
 from ckpt_fast.dtypes import Floats
 from ckpt_fast.engine.plan import Parameters, Plan, Solver
 from ckpt_fast.errors import ArgumentError, unknown
-from ckpt_fast.methods import sparse, spherical
+from ckpt_fast.methods import selective, sparse, spherical
 from ckpt_fast.methods.schedules import Rule, Schedule, Tensors, normalized, schedule
 
 REQUIRED = None
+INERT = "int8_mask"  # it only saves memory in mergekit
 
 
 def linear(mean: Plan, parameters: Parameters) -> Plan:
@@ -33,10 +34,10 @@ def passthrough(mean: Plan, parameters: Parameters) -> Plan:
     return mean.weighted(parameters["scale"])
 
 
-def solved(solver: Solver) -> Callable[[Plan, Parameters], Plan]:
+def solved(solver: Solver, reads_rows: bool = False) -> Callable[[Plan, Parameters], Plan]:
     """A method whose weights depend on the data. Counters come from the last model."""
     return lambda mean, parameters: replace(
-        mean.weighted(mean.weights), solver=solver, parameters=parameters
+        mean.weighted(mean.weights), solver=solver, parameters=parameters, reads_rows=reads_rows
     )
 
 
@@ -54,18 +55,19 @@ class Method:
 def _on_deltas(
     plan: Any, normalize: bool = False, rescale: bool = False, draws: bool = False, **more: float
 ) -> Method:
-    # int8_mask only saves memory in mergekit, and changes no result.
-    overall = {"lambda": 1, "normalize": normalize, "rescale": rescale, "int8_mask": False}
+    overall = {"lambda": 1, "normalize": normalize, "rescale": rescale, INERT: False}
     return Method(
         plan, "required", {"weight": REQUIRED, "density": 1, **more}, overall, draws=draws
     )
 
 
 def _sparse(thin: sparse.Thinning, elect: bool, **defaults: Any) -> Method:
-    return _on_deltas(solved(partial(sparse.combine, thin, elect)), **defaults)
+    solver = partial(sparse.combine, thin, elect)
+    return _on_deltas(solved(solver, reads_rows=thin is sparse.at_random_by_rank), **defaults)
 
 
 _WEIGHT = {"weight": REQUIRED}
+_DELLA = {"rescale": True, "draws": True, "epsilon": 0.15}
 METHODS = {
     "linear": Method(linear, "none", _WEIGHT, {"normalize": True}),
     "passthrough": Method(passthrough, "none", {"scale": 1}, models=(1, 1)),
@@ -90,25 +92,23 @@ METHODS = {
     "dare_ties": _sparse(sparse.at_random, elect=True, rescale=True, draws=True),
     "breadcrumbs": _sparse(sparse.all_but_outliers, elect=False, gamma=0.01),
     "breadcrumbs_ties": _sparse(sparse.all_but_outliers, elect=True, gamma=0.01),
+    "della": _sparse(sparse.at_random_by_rank, elect=True, normalize=True, **_DELLA),
+    "della_linear": _sparse(sparse.at_random_by_rank, elect=False, **_DELLA),
+    "sce": Method(solved(selective.sce), "required", overall={"select_topk": 1, INERT: False}),
+    "nearswap": Method(
+        solved(selective.nearswap), "required", overall={"t": REQUIRED}, models=(1, 1)
+    ),
+    "arcee_fusion": Method(solved(selective.arcee_fusion), "required", models=(1, 1)),
+    "ram": Method(solved(selective.ram), "required", overall={"epsilon": 1e-5}),
+    "ramplus_tl": Method(
+        solved(selective.ramplus), "required", overall={"r": 0.1, "alpha": 0.2, "epsilon": 1e-5}
+    ),
 }
-_NOT_IMPLEMENTED = ("della", "della_linear", "sce", "nearswap", "arcee_fusion", "ram", "ramplus_tl")
-_ROW_WISE = (
-    "nuslerp_row_wise",
-    "nuslerp_flatten",
-    "filter_wise",
-)  # only their defaults are implemented
-_RANGES = {
-    "density": "above 0 and at most 1",
-    "gamma": "from 0 to 1",
-    "max_iter": "from 0 to 10,000",
-}
+# The greatest value of each parameter that has a range. The least is 0.
+_MOST = {"density": 1, "gamma": 1, "epsilon": 1, "select_topk": 1, "max_iter": 1_000_000}
 
 
 def method_named(name: Any) -> Method:
-    if name in _NOT_IMPLEMENTED:
-        raise ArgumentError(
-            f"the merge method {name!r} is not implemented. These are: {', '.join(METHODS)}"
-        )
     if not isinstance(name, str) or name not in METHODS:
         raise unknown("merge method", name, METHODS)
     return METHODS[name]
@@ -123,14 +123,8 @@ def read_settings(name: str, given: Mapping[Any, Any]) -> dict[str, Schedule]:
             raise unknown(f"parameter of {name}", key, [*method.per_model, *method.overall])
         settings[key] = schedule(value, key)
         for number in (number for rule in settings[key] for number in rule.gradient):
-            if key in _ROW_WISE and bool(number) != method.overall[key]:
-                raise ArgumentError(
-                    f"{key}: {str(bool(number)).lower()} is not implemented; {name} uses whole tensors"
-                )
-            if key in _RANGES and not (
-                0 <= number <= (10_000 if key == "max_iter" else 1) and (number or key != "density")
-            ):
-                raise ArgumentError(f"{key} must be {_RANGES[key]}, not {number:g}")
+            if key in _MOST and not 0 <= number <= _MOST[key]:
+                raise ArgumentError(f"{key} must be from 0 to {_MOST[key]:,}, not {number:g}")
     return settings
 
 
@@ -139,7 +133,7 @@ def check_count(name: str, models: int, has_base: bool) -> None:
     least, most = method.models
     if method.base == "required" and not has_base:
         raise ArgumentError(f"{name} needs a base model")
-    if not least <= models <= most:
+    if not least <= models <= most and (models or not has_base):
         wanted = f"exactly {least}" if least == most else f"at least {least}"
         raise ArgumentError(
             f"{name} takes {wanted} model{'s' * (least > 1)}{' besides the base' * has_base}, not {models}"
@@ -171,16 +165,22 @@ def make_plan(
                 + " for each model" * (key in method.per_model)
             )
         last = () if default is REQUIRED else (Rule("*", (float(default),)),)
-        return np.broadcast_to(names.resolve(rules + last, key), len(mean.tensors))
+        found = names.resolve(rules + last, key, is_flag=isinstance(default, bool))
+        return np.broadcast_to(found, len(mean.tensors))
 
-    parameters = {key: values(key, default, {}, tensors) for key, default in method.overall.items()}
+    parameters: dict[str, Any] = {
+        key: values(key, default, {}, tensors) for key, default in method.overall.items()
+    }
     for key, default in method.per_model.items():
         models = zip(per_model, sources or [tensors] * len(per_model))
         parameters[key] = np.column_stack(
             [values(key, default, own, names) for own, names in models]
         )
+    parameters.pop(INERT, None)
     if "weight" in parameters:
         _check_divisors(method, parameters, tensors.names)
+    if "epsilon" in method.per_model:
+        _check_chances(parameters, tensors.names)
     if method.draws:
         owners = [*map(mean.tensors.owner, tensors.names)]
         parameters["_key"] = sparse.random_keys(seed, owners, len(per_model))
@@ -194,7 +194,18 @@ def _check_divisors(method: Method, parameters: Parameters, names: Sequence[str]
     )
     if method.base == "required":
         divides &= weights.any(axis=1)  # with no delta at all, the result is the base
-    for row in np.flatnonzero(divides & (np.abs(weights.sum(axis=1)) < 1e-8))[:1].tolist():
+    if (vanishing := divides & (np.abs(weights.sum(axis=1)) < 1e-8)).any():
         raise ArgumentError(
-            f"the weights for {names[row]!r} sum to zero, so they cannot be normalized"
+            f"the weights for {names[vanishing.argmax()]!r} sum to zero, so they cannot be normalized"
+        )
+
+
+def _check_chances(parameters: Parameters, names: Sequence[str]) -> None:
+    density, epsilon = parameters["density"], parameters["epsilon"]
+    room = np.minimum(density, 1 - density)
+    if (outside := (room > 0) & (epsilon > room + 1e-9)).any():
+        place = np.unravel_index(outside.argmax(), outside.shape)
+        raise ArgumentError(
+            f"for {names[place[0]]!r}, a density of {density[place]:g} and an epsilon of "
+            f"{epsilon[place]:g} give chances outside 0 to 1. Make epsilon {room[place]:g} or less"
         )

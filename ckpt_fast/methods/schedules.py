@@ -120,17 +120,19 @@ class Tensors:
             self._matches[key] = np.array([bool(search(name)) for name in self.names], dtype=bool)
         return self._matches[key]
 
-    def resolve(self, rules: Schedule, what: str) -> Floats:
-        """The value for each tensor, or just one value if the first rule gives it to them all."""
+    def resolve(self, rules: Schedule, what: str, is_flag: bool = False) -> Floats:
+        """The value for each tensor, or just one value if the first rule gives it to them all.
+
+        A flag's gradient goes in steps.
+        """
         if rules and rules[0].pattern == "*" and len(rules[0].gradient) == 1:
             return np.array(rules[0].gradient)
         values = np.full(len(self.names), np.nan)
         for rule in rules:
             chosen, gradient = np.isnan(values) & self.matching(rule), rule.gradient
-            stops = np.linspace(0, 1, len(gradient))
-            values[chosen] = (
-                np.interp(self.positions[chosen], stops, gradient) if gradient[1:] else gradient
-            )
+            places, steps = self.positions[chosen] if gradient[1:] else 0, max(len(gradient) - 1, 1)
+            places = np.floor(places * steps) / steps if is_flag else places
+            values[chosen] = np.interp(places, np.linspace(0, 1, len(gradient)), gradient)
         if unset := [self.names[row] for row in np.flatnonzero(np.isnan(values)).tolist()]:
             raise ArgumentError(
                 f"{what} is not set for {counted(len(unset), 'tensor')}:{listing(unset, 5)}\n"

@@ -82,8 +82,8 @@ def protected(tasks: list[Task], outputs: Sequence[torch.Tensor], settings: Sett
 
 def _read_too_late(task: Task, numbers: list[int], outputs: Sequence[torch.Tensor]) -> list[int]:
     """Of some stores, those that the task reads for anywhere but the very place that it reads."""
-    if not numbers:
-        return []
+    if not numbers or task.plan.reads_rows:
+        return numbers
     stores: list[Any] = task.plan.stores
     slots = {_place(tensor): slot for slot, tensor in reversed(list(enumerate(outputs)))}
     twins = np.full(len(stores) + 1, ABSENT)

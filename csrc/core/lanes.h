@@ -46,6 +46,14 @@ CKPT_INLINE int32_t dtype_for(int32_t dtype) {
   return L::kOnlyDtype == kAnyDtype ? dtype : L::kOnlyDtype;
 }
 
+// Likewise for one operation, which frees the registers that only the others need.
+constexpr int32_t kAnyOp = -1;
+
+template <class L>
+CKPT_INLINE int32_t op_for(int32_t op) {
+  return L::kOnlyOp == kAnyOp ? op : L::kOnlyOp;
+}
+
 // `Number` is the accumulator: float or double.
 template <class NumberType>
 struct Scalar {
@@ -54,10 +62,12 @@ struct Scalar {
   using Bits = WordOf<Number>;
   using F32 = float;
   using U32 = uint32_t;
+  using I32 = int32_t;
   static constexpr int kWidth = 1;
   static constexpr bool kNativeHalf = false;
   static constexpr bool kRounds = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
+  static constexpr int32_t kOnlyOp = kAnyOp;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {
@@ -72,7 +82,12 @@ struct Scalar {
     }
   }
 
-  static CKPT_INLINE U32 lane_numbers() { return 0; }
+  // `b`, unless `a` is greater, or less.
+  static CKPT_INLINE Real greater(Real a, Real b) { return a > b ? a : b; }
+  static CKPT_INLINE Real lesser(Real a, Real b) { return a < b ? a : b; }
+
+  // Which elements of a block its nth value holds.
+  static CKPT_INLINE U32 places(int n) { return n; }
   static CKPT_INLINE bool any_sign(Bits bits) { return bits & kSignBit<Number>; }
 
   // Reads N * kWidth values of type Stored, from any address.

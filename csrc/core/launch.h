@@ -15,9 +15,11 @@
   X(sum_e5m2)           \
   X(sum_any)            \
   X(sum_sparse)         \
+  X(sum_masked)         \
   X(sum_wide)           \
   X(gram)               \
   X(weigh)              \
+  X(weigh_any)          \
   X(count)              \
   X(locate)
 

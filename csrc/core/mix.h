@@ -12,6 +12,23 @@ struct Tensor {
   int32_t rounded_to = kF64;  // as it is loaded, by lanes that have kRounds; fp64 changes nothing
 };
 
+// Each has a sum of its own, in core/sums.h.
+enum class Form : int16_t {
+  kWeighted,
+  kThinned,
+  kThinnedByRow,
+  kByLine,
+  kClamped,
+  kVaried,
+  kShared
+};
+
+CKPT_INLINE Form form_of(const Table& table, const Job& job) {
+  if (!has_masks(job.op)) return Form::kWeighted;
+  if (job.op >= kByLine) return Form(int(Form::kByLine) + job.op - kByLine);
+  return table.masks[job.first_input].row ? Form::kThinnedByRow : Form::kThinned;
+}
+
 struct Mix {
   const Tensor* inputs;
   const double* weights;
@@ -21,6 +38,7 @@ struct Mix {
   int16_t role;
   char* out;
   int32_t out_dtype;
+  Form form;
 
   // The rest follows from the above; see `classify`.
   int lead;     // the input to start from or to copy; `size` if the sum is empty
@@ -36,6 +54,7 @@ CKPT_INLINE Mix mix_of(const Table& table, const Job& job) {
   mix.masks = table.masks ? table.masks + job.first_input : nullptr;
   mix.size = job.inputs;
   mix.op = job.op;
+  mix.form = form_of(table, job);
   mix.role = job.role;
   mix.out_dtype = job.out.dtype;
   return mix;

@@ -15,6 +15,8 @@ constexpr int kMassTile = 1024;
 constexpr int kStatisticsBlock = 1 << 16;
 constexpr int kMaxBins = 4096;
 
+// Of one delta: the sum of its magnitudes, and that of those which its mask keeps. For kVaried they
+// are squared. For kShared it is the number that are kept, and of those that no other delta shares.
 struct Masses {
   double whole, kept;
 };

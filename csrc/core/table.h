@@ -22,10 +22,15 @@ enum Op : int16_t {
   kDeltas,       // all of them
   kElectedSum,   // those with the sign of their total
   kElectedMean,  // the same, divided by the sum of their weights
+  // These take their numbers from the masks, and every input has a weight of one:
+  kByLine,   // the base and its deltas, each times a factor for the row or column
+  kClamped,  // input 1, held within `scale` of the base
+  kVaried,   // where the deltas' spread is above the base's cut, their elected mean
+  kShared,   // the mean of the deltas that are above their cuts; a lone one is scaled
 };
 
 CKPT_INLINE bool is_exact(int32_t op) { return op == kEqual || op == kPick; }
-CKPT_INLINE bool is_sparse(int32_t op) { return op >= kDeltas; }
+CKPT_INLINE bool has_masks(int32_t op) { return op >= kDeltas; }
 
 // What a float tensor is, where that is not a weight.
 enum Role : int16_t {
@@ -76,15 +81,43 @@ struct Mask {
   uint64_t key;
   int64_t drop_below;  // out of 2^32
   double scale;        // of what is kept; the base's scales the combined delta
+
+  // For work by rows, in which all of a job's masks have one `row`, `size` and `duels`.
+  int64_t row;         // the elements in one; 0 for no such work
+  int64_t size;        // of the tensor, whose last row may be short
+  int32_t duels;       // whether any input has them, so that whole rows are read
+  int32_t by_column;   // whether the factors are for columns
+  int64_t duel_below;  // a lower draw keeps an element only if it outranks a random one of its row
+  uint64_t factors;    // the address of a double for each row or column, or 0
 };
+
+constexpr int64_t kLongestDuelRow = 1 << 16;
 
 struct Table {
   const Job* jobs;
   int64_t size;
   const Operand* inputs;
   const double* weights;
-  const Mask* masks;  // one for each input, if any job is sparse
+  const Mask* masks;  // one for each input, if any job has masks
 };
+
+struct Span {
+  int64_t begin, end;
+};
+
+// The elements of its inputs that a job needs, to compute those from `begin` up to `end`.
+CKPT_INLINE Span span_read(const Table& table, const Job& job, int64_t begin, int64_t end) {
+  if (!has_masks(job.op) || !table.masks[job.first_input].duels) return {begin, end};
+  const Mask& mask = table.masks[job.first_input];
+  const int64_t past = (end + mask.row - 1) / mask.row * mask.row;
+  return {begin / mask.row * mask.row, past < mask.size ? past : mask.size};
+}
+
+// The entries of a mask's factors that those elements need.
+CKPT_INLINE Span factors_read(const Mask& mask, int64_t begin, int64_t end) {
+  if (!mask.factors || begin == end) return {0, 0};
+  return mask.by_column ? Span{0, mask.row} : Span{begin / mask.row, (end - 1) / mask.row + 1};
+}
 
 // A bad result, packed so that the smallest fault of a job is its first, however work was split.
 using Fault = uint64_t;

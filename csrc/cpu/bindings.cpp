@@ -33,13 +33,27 @@ class Pass {
     };
   }
 
-  // Runs one of Survey's passes, which read `inputs` inputs in every job.
+  // That of a survey's jobs, which all have as many inputs.
+  py::ssize_t width() const { return table.size ? table.jobs->inputs : 0; }
+
+  // Of a survey whose jobs are whole rows, one after another.
+  py::ssize_t rows(int64_t length) const {
+    int64_t total = 0;
+    for (const Job* job = table.jobs; job < table.jobs + table.size; total += job++->count) {
+      if (length < 1 || job->count % length != 0 || job->start != table.jobs->start + total) {
+        throw std::invalid_argument("the jobs are not a run of whole rows");
+      }
+    }
+    return total / std::max<int64_t>(length, 1);
+  }
+
+  // Runs one of Survey's passes, which needs `least` inputs or more.
   template <class Method, class... Arguments>
-  void survey(int inputs, Method method, const Arguments&... arguments) {
+  void survey(int least, Method method, const Arguments&... arguments) {
     for (const Job* job = table.jobs; job < table.jobs + table.size; ++job) {
       const double* weights = table.weights + job->first_weight;
-      if (job->op != kSum || job->inputs != inputs || job->count == 0 ||
-          std::count(weights, weights + inputs, 0.0) > 0) {
+      if (is_exact(job->op) || job->inputs != width() || job->inputs < least || job->count == 0 ||
+          std::count(weights, weights + job->inputs, 0.0) > 0) {
         throw std::invalid_argument("a job does not suit this survey");
       }
     }
@@ -92,9 +106,28 @@ Array<Fault> mix(Pass& pass, bool strict) {
   return faults;
 }
 
-Array<double> gram(Pass& pass, int inputs, bool relative) {
-  Array<double> results({py::ssize_t(pass.table.size), py::ssize_t(inputs), py::ssize_t(inputs)});
-  pass.survey(inputs, &Survey::gram, relative, results.mutable_data());
+Array<double> gram(Pass& pass, bool relative) {
+  Array<double> results({py::ssize_t(pass.table.size), pass.width(), pass.width()});
+  pass.survey(1, &Survey::gram, relative, results.mutable_data());
+  return results;
+}
+
+Array<double> gram_by_row(Pass& pass, int64_t length, bool relative) {
+  Array<double> results({pass.rows(length), pass.width(), pass.width()});
+  pass.survey(1, &Survey::gram_by_row, length, relative, results.mutable_data());
+  return results;
+}
+
+Array<double> gram_by_column(Pass& pass, int64_t length, bool relative) {
+  const py::ssize_t jobs = pass.rows(length) ? pass.table.size : 0;
+  Array<double> results({jobs, pass.width(), pass.width(), py::ssize_t(length)});
+  pass.survey(1, &Survey::gram_by_column, length, relative, results.mutable_data());
+  return results;
+}
+
+Array<double> divergences(Pass& pass, int64_t length) {
+  Array<double> results(pass.rows(length));
+  pass.survey(2, &Survey::divergences, length, results.mutable_data());
   return results;
 }
 
@@ -106,7 +139,7 @@ Array<Summary> summarize(Pass& pass) {
 
 Array<Masses> weigh(Pass& pass) {
   if (!pass.table.masks) throw std::invalid_argument("weighing needs masks");
-  Array<Masses> results(pass.table.size);
+  Array<Masses> results({py::ssize_t(pass.table.size), pass.width()});
   pass.survey(2, &Survey::weigh, results.mutable_data());
   return results;
 }
@@ -117,7 +150,18 @@ void count(Pass& pass, Array<Range> ranges, Array<Bin> bins, Array<int64_t> abov
   }
   const Histograms histograms{bins.mutable_data(), above.mutable_data(), above.size(),
                               bins.shape(1)};
-  pass.survey(2, &Survey::count, ranges.data(), histograms);
+  pass.survey(1, &Survey::count, ranges.data(), histograms);
+}
+
+Array<Collected> collect(Pass& pass, Array<Range> ranges, Array<uint32_t> pool,
+                         Array<int64_t> used) {
+  if (ranges.size() != pass.table.size || used.size() != 1 || *used.data() < 0) {
+    throw std::invalid_argument("the ranges or the pool do not match the jobs");
+  }
+  Array<Collected> results(pass.table.size);
+  pass.survey(2, &Survey::collect, ranges.data(),
+              Pool{pool.mutable_data(), pool.size(), used.mutable_data()}, results.mutable_data());
+  return results;
 }
 
 Array<Cut> locate(Pass& pass, Array<Cut> wanted) {
@@ -148,12 +192,15 @@ void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Job, out, start, count, first_input, first_weight, inputs, op, role, group);
   PYBIND11_NUMPY_DTYPE(Extent, address, size);
   PYBIND11_NUMPY_DTYPE(Cut, magnitude, index);
-  PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale);
+  PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale, row, size, duels, by_column,
+                       duel_below, factors);
+  PYBIND11_NUMPY_DTYPE(Collected, first, count, above);
   PYBIND11_NUMPY_DTYPE(Summary, min, max, sum, squares, nans, finite);
   PYBIND11_NUMPY_DTYPE(Masses, whole, kept);
   PYBIND11_NUMPY_DTYPE(Range, slot, low, high, shift);
   PYBIND11_NUMPY_DTYPE(Bin, count, bits);
   module.attr("MASSES") = py::dtype::of<Masses>();
+  module.attr("COLLECTED") = py::dtype::of<Collected>();
   module.attr("CUT") = py::dtype::of<Cut>();
   module.attr("MASK") = py::dtype::of<Mask>();
   module.attr("SUMMARY") = py::dtype::of<Summary>();
@@ -176,6 +223,11 @@ void bind_table(py::module_& module) {
       {"DELTAS", kDeltas},
       {"ELECTED_SUM", kElectedSum},
       {"ELECTED_MEAN", kElectedMean},
+      {"BY_LINE", kByLine},
+      {"CLAMPED", kClamped},
+      {"VARIED", kVaried},
+      {"SHARED", kShared},
+      {"LONGEST_DUEL_ROW", kLongestDuelRow},
       {"NON_FINITE_INPUT", kNonFiniteInput},
       {"OVERFLOW", kOverflow},
       {"UNEQUAL", kUnequal},
@@ -209,7 +261,11 @@ void bind_passes(py::module_& module) {
       .def("make_schedule", [](Pass& self) { self.schedule(); })
       .def_property("threads", nullptr, [](Pass& self, int count) { self.crew.threads = count; })
       .def("mix", &mix, "strict"_a)
-      .def("gram", &gram, "inputs"_a, "relative"_a)
+      .def("gram", &gram, "relative"_a)
+      .def("gram_by_row", &gram_by_row, "length"_a, "relative"_a)
+      .def("gram_by_column", &gram_by_column, "length"_a, "relative"_a)
+      .def("divergences", &divergences, "length"_a)
+      .def("collect", &collect, "ranges"_a, "pool"_a.noconvert(), "used"_a.noconvert())
       .def("summarize", &summarize)
       .def("weigh", &weigh)
       .def("count", &count, "ranges"_a, "bins"_a.noconvert(), "above"_a.noconvert())

@@ -6,18 +6,23 @@ namespace ckpt {
 
 GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<Kernel> survey)
     : table_(table), curve_(curve), survey_(survey), tasks_(kKernelCount) {
-  int64_t inputs = 0, tasks = 0;
+  int64_t inputs = 0, tasks = 0, factors = 0;
   for (int64_t first = 0, last; first < table.size; first = last) {
     for (last = first; last < table.size; ++last) {
       const Job& job = table.jobs[last];
       if (!advance_together(table.jobs[first], job)) break;
-      if (survey && survey != Kernel::count && job.count > kStatisticsBlock) {
+      if (survey && job.count > kStatisticsBlock) {
         throw std::invalid_argument("a job is too long for this survey");
       }
       if (is_on_curve(job) && size_t(job.inputs) != curve->at.size()) {
         throw std::invalid_argument("a job on the curve needs an input for each anchor");
       }
       inputs += job.inputs;
+      for (int k = 0; table.masks && k < job.inputs; ++k) {
+        const Span read =
+            factors_read(table.masks[job.first_input + k], job.start, job.start + job.count);
+        factors += read.end - read.begin;
+      }
     }
     add_tasks(first, last);
   }
@@ -36,6 +41,7 @@ GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<
   inputs_ = reserve(inputs * sizeof(Tensor));
   weights_ = reserve((anchors + inputs) * sizeof(double));  // the curve's, then each job's own
   masks_ = reserve(table.masks ? inputs * sizeof(Mask) : 0);
+  factors_ = reserve(factors * sizeof(double));
   spline_ = reserve(curve ? spline_size(anchors, curve->order) * sizeof(double) : 0);
   first_task_ = reserve(tasks * sizeof(BlockTask));
   faults_ = reserve((table.size + 1) * sizeof(Fault));
@@ -43,6 +49,8 @@ GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<
 
 // The leanest kernel that can do the job, wherever t may be.
 Kernel GpuTable::kernel_for(const Job& job) const {
+  const Form form = form_of(table_, job);
+  if (survey_ == Kernel::weigh && form != Form::kThinned) return Kernel::weigh_any;
   if (survey_) return *survey_;
   if (is_exact(job.op)) return Kernel::copy_bytes;
   int read = 0;
@@ -53,7 +61,8 @@ Kernel GpuTable::kernel_for(const Job& job) const {
   }
   if (is_on_curve(job) && curve_->order < 2) read = curve_->order + 1;
   if (job.out.dtype == kF64 || dtypes & 1u << kF64) return Kernel::sum_wide;
-  if (is_sparse(job.op)) return Kernel::sum_sparse;
+  if (form != Form::kWeighted)
+    return form == Form::kThinned ? Kernel::sum_sparse : Kernel::sum_masked;
   if (read > kFewInputs || __builtin_popcount(dtypes) != 1) return Kernel::sum_any;
   return Kernel(int(Kernel::sum_f32) + __builtin_ctz(dtypes) - kF32);
 }
@@ -76,17 +85,18 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
   Term* terms = reinterpret_cast<Term*>(buffer + terms_);
   Tensor* inputs = reinterpret_cast<Tensor*>(buffer + inputs_);
   Mask* masks = reinterpret_cast<Mask*>(buffer + masks_);
+  double* factors = reinterpret_cast<double*>(buffer + factors_);
   const auto move_to_device = [&](auto*& pointer) {
     using Pointer = std::remove_reference_t<decltype(pointer)>;
     if (pointer) pointer = Pointer(uintptr_t(pointer) - uintptr_t(buffer) + address);
   };
   for (int64_t j = 0; j < table_.size; ++j) {
     const Job& job = table_.jobs[j];
+    check_job(job, table_, stores);
     GpuJob gpu{mix_of(table_, job), job.start, job.count, weights, terms,
                is_on_curve(job),    false,     false,     0};
     Mix& mix = gpu.mix;
     if (!survey_ && job.out.store < 0) throw std::invalid_argument("a job has no output");
-    check_job(job, table_, stores);
     mix.out = survey_ ? nullptr : stores.address(job.out);
     std::fill_n(inputs, job.inputs, Tensor{nullptr, kBytes});
     const auto resolve = [&](int k) {
@@ -97,8 +107,16 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
     for (int k = 0; gpu.on_curve && k < job.inputs; ++k) resolve(k);
     for_each_read(job.op, mix.weights, job.inputs, resolve);
     std::copy_n(mix.weights, job.inputs, weights);
-    if (mix.masks)
-      std::copy_n(mix.masks, job.inputs, masks), mix.masks = masks, masks += job.inputs;
+    if (mix.masks) {
+      std::copy_n(mix.masks, job.inputs, masks), mix.masks = masks;
+      for (int k = 0; k < job.inputs; ++k, ++masks) {
+        if (!masks->factors) continue;
+        const Span read = factors_read(*masks, job.start, job.start + job.count);
+        const double* const all = at_address<const double>(masks->factors);
+        masks->factors = uintptr_t(factors) - uintptr_t(buffer) + address - 8 * read.begin;
+        factors = std::copy(all + read.begin, all + read.end, factors);
+      }
+    }
     mix.inputs = inputs, mix.weights = weights;
     plan(gpu);
     move_to_device(mix.inputs), move_to_device(mix.weights), move_to_device(mix.masks);

@@ -35,7 +35,7 @@ class GpuTable {
   const std::optional<Kernel> survey_;
   std::vector<std::vector<BlockTask>> tasks_;  // for each kernel
   // Offsets in the buffer, after the jobs.
-  int64_t terms_, inputs_, weights_, masks_, spline_, first_task_, faults_, size_;
+  int64_t terms_, inputs_, weights_, masks_, factors_, spline_, first_task_, faults_, size_;
 };
 
 }  // namespace ckpt

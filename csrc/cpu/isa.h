@@ -24,6 +24,7 @@
 namespace ckpt {
 
 constexpr int kRoundingBlock = 128;
+constexpr int kMostLanes = 16;
 constexpr int kGramTile = 256;
 // Rows of a Gram matrix that are summed at a time. All 1,024 would take 134 MB of lanes.
 constexpr int kGramBand = 32;
@@ -45,12 +46,17 @@ struct Kernels {
   // See survey.h.
   void (*gram)(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,
                double* result);
+  void (*gram_by_column)(const Mix& mix, int64_t begin, int64_t end, int64_t length, bool relative,
+                         double* scratch, double* sums);
+  double (*divergence)(const Mix& mix, int64_t begin, int64_t end, double* scratch);
   Summary (*summarize)(const Mix& mix, int64_t begin, int64_t end);
-  void (*magnitudes)(const Mix& mix, int64_t begin, int64_t end, uint32_t* out);
-  int64_t (*count)(const uint32_t* magnitudes, int size, uint32_t low, uint32_t high, int shift,
-                   Bin* bins);
-  void (*add_masses)(uint32_t* magnitudes, int size, const Mask& mask, int64_t index,
-                     Masses& masses);
+
+  void (*scores)(const Mix& mix, int64_t begin, int64_t end, uint32_t* out);
+  // Copies the scores from `low` to `high` in any order, and gives their number; it may write up to
+  // kMostLanes more. It adds the number of higher ones to `above`.
+  int64_t (*collect)(const Mix& mix, int64_t begin, int64_t end, uint32_t low, uint32_t high,
+                     uint32_t* out, int64_t& above);
+  void (*weigh)(const Mix& mix, int64_t begin, int64_t end, Masses* masses);
 };
 
 struct Isa {

@@ -4,12 +4,25 @@
 #include "cpu/isa.h"
 
 #define CKPT_TARGET avx2
-CKPT_BEGIN_TARGET("avx2,fma,f16c")
+CKPT_BEGIN_TARGET("avx2,fma,f16c,popcnt")
 #include "cpu/kernels.h"
 #include "cpu/x86.h"
 
 namespace ckpt {
 namespace {
+
+// For each set of lanes, their numbers in order.
+struct Choices {
+  alignas(32) uint32_t lanes[256][8] = {};
+  constexpr Choices() {
+    for (int set = 0; set < 256; ++set) {
+      for (int lane = 0, count = 0; lane < 8; ++lane) {
+        if (set >> lane & 1) lanes[set][count++] = lane;
+      }
+    }
+  }
+};
+constexpr Choices kChoices;
 
 template <class Self>
 struct Floats : Vectors<Self, float, 8> {
@@ -19,7 +32,14 @@ struct Floats : Vectors<Self, float, 8> {
   using U8 = VectorOf<uint8_t, 8>::type;
   static constexpr bool kNativeHalf = true;
   static CKPT_INLINE Real fma(Real a, Real b, Real c) { return _mm256_fmadd_ps(a, b, c); }
+  static CKPT_INLINE Real greater(Real a, Real b) { return _mm256_max_ps(a, b); }
+  static CKPT_INLINE Real lesser(Real a, Real b) { return _mm256_min_ps(a, b); }
   static CKPT_INLINE uint32_t signs(U32 bits) { return _mm256_movemask_ps(__m256(bits)); }
+  static CKPT_INLINE void compress(U32 values, uint32_t chosen, uint32_t* to) {
+    const __m256i lanes = *reinterpret_cast<const __m256i*>(kChoices.lanes[chosen]);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm256_permutevar8x32_epi32(__m256i(values), lanes));
+  }
   static CKPT_INLINE U32 extend(U16 v) { return U32(_mm256_cvtepu16_epi32(__m128i(v))); }
   static CKPT_INLINE U32 extend(U8 v) {
     return U32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(v))));
@@ -38,6 +58,8 @@ struct Floats : Vectors<Self, float, 8> {
 
 struct Doubles : Vectors<Doubles, double, 4> {
   static CKPT_INLINE Real fma(Real a, Real b, Real c) { return _mm256_fmadd_pd(a, b, c); }
+  static CKPT_INLINE Real greater(Real a, Real b) { return _mm256_max_pd(a, b); }
+  static CKPT_INLINE Real lesser(Real a, Real b) { return _mm256_min_pd(a, b); }
   static CKPT_INLINE uint32_t signs(Bits bits) { return _mm256_movemask_pd(__m256d(bits)); }
   static CKPT_INLINE void split(__m256 floats, Real& low, Real& high) {
     low = _mm256_cvtps_pd(_mm256_castps256_ps128(floats));

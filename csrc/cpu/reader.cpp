@@ -46,10 +46,11 @@ Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t b
 std::optional<Mix> Reader::gather_uncast(const Table& table, Stores& stores, const Job& job,
                                          int64_t begin, int64_t end) {
   if (!stores.derives() || job.role != kWeight || (end - begin) % kRoundingBlock != 0) return {};
+  const Span read = span_read(table, job, begin, end);
   bool casts = false, wide = job.out.dtype == kF64;
   for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
     const Operand& input = table.inputs[job.first_input + k];
-    casts |= cast_from(stores, input, begin, end) != nullptr, wide |= input.dtype == kF64;
+    casts |= cast_from(stores, input, read.begin, read.end) != nullptr, wide |= input.dtype == kF64;
   });
   if (!casts || wide) return {};
   return gather(table, stores, job, begin, end, true);
@@ -58,6 +59,8 @@ std::optional<Mix> Reader::gather_uncast(const Table& table, Stores& stores, con
 Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end,
                    bool uncast) {
   Mix mix = mix_of(table, job);
+  const Span read = span_read(table, job, begin, end);
+  begin = read.begin, end = read.end;
   inputs_.resize(job.inputs);
   if (job.role == kPicked) weights_.resize(job.inputs), keep_heaviest(mix, weights_.data());
   for_each_read(job.op, mix.weights, job.inputs, [&](int k) {

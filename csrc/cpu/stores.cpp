@@ -107,17 +107,32 @@ void Stores::check(const Operand& operand, int64_t start, int64_t count) const {
   }
 }
 
+static void check_masks(const Job& job, const Table& table) {
+  if (!table.masks || table.weights[job.first_weight] != 1) {
+    throw std::invalid_argument("a job needs masks, and a base of weight one");
+  }
+  const Mask* const first = table.masks + job.first_input;
+  for (const Mask* mask = first; mask < first + job.inputs; ++mask) {
+    const bool alike =
+        mask->row == first->row && mask->size == first->size && mask->duels == first->duels;
+    const bool has_rows = mask->row > 0 && job.start + job.count <= mask->size;
+    if (!alike || (mask->factors ? !has_rows : job.op == kByLine) ||
+        (mask->duels && (!has_rows || mask->row > kLongestDuelRow))) {
+      throw std::invalid_argument("a job's masks do not describe its rows");
+    }
+  }
+}
+
 void check_job(const Job& job, const Table& table, const Stores& stores) {
   if (job.out.store >= 0) {
     stores.check(job.out, job.start, job.count);
     if (stores.derived(job.out)) throw std::invalid_argument("a job writes to a derived store");
   }
-  if (is_sparse(job.op) && (!table.masks || table.weights[job.first_weight] != 1)) {
-    throw std::invalid_argument("a sparse job needs masks, and a base of weight one");
-  }
+  if (has_masks(job.op)) check_masks(job, table);
+  const Span read = span_read(table, job, job.start, job.start + job.count);
   for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
     const Operand& input = table.inputs[job.first_input + k];
-    stores.check(input, job.start, job.count);
+    stores.check(input, read.begin, read.end - read.begin);
     if (is_exact(job.op) != (input.dtype == kBytes) ||
         is_exact(job.op) != (job.out.dtype == kBytes)) {
       throw std::invalid_argument("a job's dtypes do not suit its operation");

@@ -1,8 +1,8 @@
 // Lanes over GCC and Clang vector types. An instruction set overrides what they compile badly.
 #pragma once
 
-#include "core/convert.h"
-#include "core/mix.h"
+#include "core/inputs.h"
+#include "core/statistics.h"
 
 namespace ckpt {
 inline namespace CKPT_TARGET {
@@ -22,10 +22,12 @@ struct Vectors {
   using Bits = Of<WordOf<Number>>;
   using F32 = Of<float>;
   using U32 = Of<uint32_t>;
+  using I32 = Of<int32_t>;
   static constexpr int kWidth = Width;
   static constexpr bool kNativeHalf = false;
   static constexpr bool kRounds = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
+  static constexpr int32_t kOnlyOp = kAnyOp;
 
   template <class To, class From>
   static CKPT_INLINE To convert(From from) {
@@ -39,6 +41,10 @@ struct Vectors {
     return c;
   }
 
+  // `b`, unless `a` is greater, or less.
+  static CKPT_INLINE Real greater(Real a, Real b) { return a > b ? a : b; }
+  static CKPT_INLINE Real lesser(Real a, Real b) { return a < b ? a : b; }
+
   // Twice as many floats, as two vectors of these lanes.
   template <class Twice>
   static CKPT_INLINE void split(Twice floats, Real& low, Real& high) {
@@ -48,9 +54,9 @@ struct Vectors {
     low = convert<Real>(halves[0]), high = convert<Real>(halves[1]);
   }
 
-  static CKPT_INLINE U32 lane_numbers() {
+  static CKPT_INLINE U32 places(int n) {
     U32 numbers{};
-    for (int lane = 0; lane < Width; ++lane) numbers[lane] = lane;
+    for (int lane = 0; lane < Width; ++lane) numbers[lane] = n * Width + lane;
     return numbers;
   }
 
@@ -62,6 +68,11 @@ struct Vectors {
   }
 
   static CKPT_INLINE bool any_sign(Bits bits) { return Shim::signs(bits) != 0; }
+
+  // Writes the lanes whose bits are set one after another, and perhaps rubbish for the rest.
+  static CKPT_INLINE void compress(U32 values, uint32_t chosen, uint32_t* to) {
+    for (int lane = 0; lane < Width; ++lane) *to = values[lane], to += chosen >> lane & 1;
+  }
 
   // Between 8- or 16-bit lanes and 32-bit ones that hold the same numbers.
   template <class Narrow>
@@ -135,9 +146,10 @@ struct Vectors {
   }
 };
 
-template <class L, Dtype D>
+template <class L, int32_t D, int32_t O = kAnyOp>
 struct Only : L {
   static constexpr int32_t kOnlyDtype = D;
+  static constexpr int32_t kOnlyOp = O;
 };
 
 // For inputs that are cast to 16 bits as they are loaded. What is out of range becomes infinite.
@@ -192,12 +204,27 @@ struct Rounding : L {
   }
 };
 
-// For a sum whose inputs and output are all bf16, the commonest by far. Even elements go to one
-// vector and odd ones to the next, which takes shifts in place of shuffles. The order is undone on
-// the way out, and a sum does not care which lane an element is in.
+// For products of bf16 inputs that are cast to fp16, and known to be within its range. Only the
+// smallest change, to multiples of 2^-24, which is the step between floats near 0.75.
 template <class L>
-struct Pairs : Only<L, kBF16> {
+struct HalfSteps : Only<L, kBF16> {
+  static constexpr bool kRounds = true;
+
+  template <int N>
+  static CKPT_INLINE void round(const Tensor&, int64_t, typename L::Real (&values)[N]) {
+    CKPT_UNROLL
+    for (int n = 0; n < N; ++n) values[n] = L::fma(values[n], splat<L>(1), splat<L>(0.75)) - 0.75f;
+  }
+};
+
+// For a job whose inputs and output are all bf16, the commonest by far. Even elements go to one
+// vector and odd ones to the next, which takes shifts in place of shuffles. The order is undone on
+// the way out.
+template <class L, int32_t O = kAnyOp>
+struct Pairs : Only<L, kBF16, O> {
   using U32 = typename L::U32;
+
+  static CKPT_INLINE U32 places(int n) { return 2 * L::places(n / 2) + n % 2; }
 
   template <class Stored, class V, int N>
   static CKPT_INLINE void read(const char* from, V (&values)[N]) {
@@ -222,6 +249,26 @@ struct Pairs : Only<L, kBF16> {
     }
   }
 };
+
+// Whether every input with any weight has this dtype, and is rounded to that one as it is loaded.
+CKPT_INLINE bool reads_only(const Mix& mix, int32_t dtype, int32_t rounded_to = kF64) {
+  for (int k = 0; k < mix.size; ++k) {
+    const Tensor& input = mix.inputs[k];
+    if (mix.weights[k] != 0 && (input.dtype != dtype || input.rounded_to != rounded_to))
+      return false;
+  }
+  return true;
+}
+
+// Of kSumLanes floats or doubles, in order.
+template <class Lanes>
+CKPT_INLINE double total_of_lanes(const Lanes& lanes) {
+  std::conditional_t<sizeof lanes == 8 * kSumLanes, double, float> values[kSumLanes];
+  memcpy(values, &lanes, sizeof values);
+  double sum = 0;
+  for (const auto value : values) sum += value;
+  return sum;
+}
 
 template <class Number, int Width>
 struct PlainVectors : Vectors<PlainVectors<Number, Width>, Number, Width> {};

@@ -14,11 +14,15 @@ bool before(const Operand& a, const Operand& b) {
   return std::tie(a.store, a.offset, a.dtype) < std::tie(b.store, b.offset, b.dtype);
 }
 
-// Gives a job's elements of an operand a place in a buffer, and returns the operand there.
-Operand stage(Transfers& transfers, int32_t buffer, const Operand& operand, const Job& job) {
-  const int64_t size = item_size(operand.dtype), skipped = job.start * size, at = transfers.bytes;
-  transfers.list.push_back({operand.store, operand.offset + skipped, job.count * size, at});
-  transfers.bytes += (job.count * size + kAlignment - 1) / kAlignment * kAlignment;
+// Gives a span of an operand a place in a buffer, with element `start` aligned, and returns
+// the operand there.
+Operand stage(Transfers& transfers, int32_t buffer, const Operand& operand, int64_t start,
+              Span span) {
+  const int64_t size = item_size(operand.dtype), skipped = span.begin * size;
+  const int64_t at = transfers.bytes + ((span.begin - start) * size & (kAlignment - 1));
+  const int64_t bytes = (span.end - span.begin) * size;
+  transfers.list.push_back({operand.store, operand.offset + skipped, bytes, at});
+  transfers.bytes = (at + bytes + kAlignment - 1) / kAlignment * kAlignment;
   return {at - skipped, buffer, operand.dtype};
 }
 
@@ -70,24 +74,36 @@ Window Windows::next(int64_t budget) {
 
 void Windows::add_piece(Window& window, int64_t count) {
   const auto buffer = int32_t(loaded_.size());
+  const int64_t start = table_.jobs[first_].start + skipped_;
+  const Span own{start, start + count};
+  const auto place_of = [&](const Operand& input) {
+    return std::lower_bound(distinct_.begin(), distinct_.end(), input, before) - distinct_.begin();
+  };
+  std::vector<Span> spans(distinct_.size(), own);
+  for (const Job* job = table_.jobs + first_; table_.masks && job < table_.jobs + last_; ++job) {
+    const Span read = span_read(table_, *job, own.begin, own.end);
+    for_each_read(job->op, table_.weights + job->first_weight, job->inputs, [&](int k) {
+      const Operand& input = table_.inputs[job->first_input + k];
+      if (!is_loaded(input)) return;
+      Span& span = spans[place_of(input)];
+      span = {std::min(span.begin, read.begin), std::max(span.end, read.end)};
+    });
+  }
   std::vector<Operand> buffered;
+  for (size_t i = 0; i < spans.size(); ++i) {
+    buffered.push_back(stage(window.loads, buffer, distinct_[i], start, spans[i]));
+  }
   for (int64_t j = first_; j < last_; ++j) {
     const Job& whole = table_.jobs[j];
     const double* weights = table_.weights + whole.first_weight;
     Job job = whole;
     job.start += skipped_, job.count = count, job.group = first_;
     job.first_input = job.first_weight = window.inputs.size();
-    if (j == first_) {
-      for (const Operand& input : distinct_)
-        buffered.push_back(stage(window.loads, buffer, input, job));
-    }
-    if (is_saved(job.out)) job.out = stage(window.saves, buffer + 1, job.out, job);
+    if (is_saved(job.out)) job.out = stage(window.saves, buffer + 1, job.out, start, own);
     window.inputs.resize(job.first_input + job.inputs, kUnread);
     for_each_read(job.op, weights, job.inputs, [&](int k) {
       const Operand& input = table_.inputs[whole.first_input + k];
-      const auto found = std::lower_bound(distinct_.begin(), distinct_.end(), input, before);
-      window.inputs[job.first_input + k] =
-          is_loaded(input) ? buffered[found - distinct_.begin()] : input;
+      window.inputs[job.first_input + k] = is_loaded(input) ? buffered[place_of(input)] : input;
     });
     window.weights.insert(window.weights.end(), weights, weights + job.inputs);
     if (const Mask* masks = mix_of(table_, whole).masks) {

@@ -15,9 +15,11 @@ using sum_e4m3 = SumAlike<kE4M3>;
 using sum_e5m2 = SumAlike<kE5M2>;
 using sum_any = SumAny;
 using sum_sparse = SumSparse;
+using sum_masked = SumMasked;
 using sum_wide = SumWide;
 using gram = Gram;
-using weigh = Weigh;
+using weigh = Weigh<true>;
+using weigh_any = Weigh<false>;
 using count = Count;
 using locate = Locate;
 

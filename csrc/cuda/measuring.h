@@ -1,7 +1,7 @@
 // The kernels behind the statistics: the passes of cpu/survey.h, with the same bits in the results.
 #pragma once
 
-#include "core/ops.h"
+#include "core/scores.h"
 #include "cuda/block.h"
 #include "cuda/packs.h"
 
@@ -120,17 +120,38 @@ struct Gram {
 };
 
 constexpr int kDeltaPack = 8;
-using Magnitudes = uint32_t[kDeltaPack];
+using Magnitudes = int32_t[kDeltaPack];
 
-// For the packs of a share's delta that start every `step` elements, from `first` up to `end`,
-// calls visit(start, magnitudes, count). Magnitudes past `count` are zero.
+// The job's scores or, for k > 0, the magnitudes of that input's delta; zero past the first
+// `count`.
+CKPT_INLINE void load_one_by_one(const Mix& mix, int k, int64_t index, int count,
+                                 Magnitudes& magnitudes) {
+  // An fp64 difference of fp32 numbers rounds to their fp32 difference.
+  using L = Scalar<double>;
+  CKPT_NO_UNROLL
+  for (int n = 0; n < kDeltaPack; ++n) {
+    int32_t one[1] = {};
+    if (n < count)
+      k > 0 ? load_magnitudes<L>(mix, k, index + n, one) : load_scores<L>(mix, index + n, one);
+    // Shifted in, since an index that is not a constant would put them all in memory.
+    CKPT_UNROLL
+    for (int m = 0; m < kDeltaPack; ++m)
+      magnitudes[m] = m + 1 < kDeltaPack ? magnitudes[m + 1] : one[0];
+  }
+}
+
+// For the packs of a share that start every `step` elements, from `first` up to `end`, calls
+// visit(start, magnitudes, count), with what load_one_by_one gives for k.
 template <class Visit>
-CKPT_INLINE void for_each_pack(const Share& share, int first, int end, int step, Visit visit) {
+CKPT_INLINE void for_each_pack(const Share& share, int k, int first, int end, int step,
+                               Visit visit) {
   constexpr int kTogether = 2;
-  const Term terms[2] = {share.job.terms[0], share.job.terms[1]};
+  const Mix& mix = share.job.mix;
+  const Term terms[2] = {share.job.terms[0], share.job.terms[k > 0 ? k : 1]};
   if (end > share.count) end = share.count;
-  const int packed = share.job.aligned && !share.job.mix.wide ? end : 0;
-  Magnitudes magnitudes;
+  const bool of_delta = k > 0 || mix.form == Form::kWeighted || mix.form == Form::kThinned;
+  const int packed = of_delta && share.job.aligned && !mix.wide ? end : 0;
+  Magnitudes magnitudes = {};
   CKPT_NO_UNROLL
   for (; first + (kTogether - 1) * step + kDeltaPack <= packed; first += kTogether * step) {
     Pack<float, kDeltaPack> loaded[kTogether][2];
@@ -154,21 +175,15 @@ CKPT_INLINE void for_each_pack(const Share& share, int first, int end, int step,
   CKPT_NO_UNROLL
   for (; first < end; first += step) {
     const int count = end - first < kDeltaPack ? end - first : kDeltaPack;
-    CKPT_UNROLL
-    for (int n = 0; n < kDeltaPack; ++n) {
-      const Mix& mix = share.job.mix;
-      const int64_t index = share.begin + first + n;
-      // An fp64 difference of fp32 numbers rounds to their fp32 difference.
-      const double delta = n < count ? element_of(mix, 1, index) - element_of(mix, 0, index) : 0;
-      magnitudes[n] = magnitude_of<Scalar<double>>(delta);
-    }
+    load_one_by_one(mix, k, share.begin + first, count, magnitudes);
     visit(first, magnitudes, count);
   }
 }
 
 // A block for each job, and a thread for each pack of lanes of each tile.
+template <bool Plain>
 struct Weigh {
-  static constexpr int kResidentBlocks = 2;
+  static constexpr int kResidentBlocks = Plain ? 2 : 1;
   static constexpr int kTiles = kStatisticsBlock / kMassTile;
   static_assert(kTiles * kSumLanes == kBlockThreads * kDeltaPack);
   struct Shared {
@@ -178,20 +193,22 @@ struct Weigh {
 
   static CKPT_INLINE void run(const Launch& launch, int64_t block, Shared& shared) {
     const Share share = share_of(launch, block, kStatisticsBlock);
+    CKPT_NO_UNROLL
+    for (int k = 1; k < share.job.mix.size; ++k) weigh(launch, share, k, shared);
+  }
+
+  static CKPT_INLINE void weigh(const Launch& launch, const Share& share, int k, Shared& shared) {
     each_thread([&](int thread) {
-      const Mask mask = share.job.mix.masks[1];
+      const Mix mix = share.job.mix;
       const int lane = thread * kDeltaPack, tile = lane / kSumLanes * kMassTile;
       float whole[kDeltaPack] = {}, kept[kDeltaPack] = {};
-      const auto add = [&](int start, const Magnitudes& magnitudes, int) {
-        float factors[kDeltaPack];
-        keep_factors<Scalar<float>>(mask, 1, magnitudes, share.begin + start, factors);
-        CKPT_UNROLL
-        for (int n = 0; n < kDeltaPack; ++n) {
-          whole[n] += bit_cast<float>(magnitudes[n]);
-          kept[n] += bit_cast<float>(magnitudes[n]) * factors[n];
-        }
+      const auto add = [&](int start, const Magnitudes& magnitudes, int count) {
+        Magnitudes scores = {};
+        if (!Plain && is_joint(mix)) load_one_by_one(mix, 0, share.begin + start, count, scores);
+        add_masses<Scalar<double>, Plain>(mix, k, magnitudes, scores, share.begin + start, count,
+                                          whole, kept);
       };
-      for_each_pack(share, tile + lane % kSumLanes, tile + kMassTile, kSumLanes, add);
+      for_each_pack(share, k, tile + lane % kSumLanes, tile + kMassTile, kSumLanes, add);
       CKPT_UNROLL
       for (int n = 0; n < kDeltaPack; ++n) {
         shared.lanes[0][lane + n] = whole[n], shared.lanes[1][lane + n] = kept[n];
@@ -207,7 +224,7 @@ struct Weigh {
       for (int tile = 0; tile < kTiles; ++tile) {
         masses.whole += shared.tiles[0][tile], masses.kept += shared.tiles[1][tile];
       }
-      at_address<Masses>(launch.results)[share.number] = masses;
+      at_address<Masses>(launch.results)[int64_t{share.number} * share.job.mix.size + k] = masses;
     });
   }
 };
@@ -233,14 +250,14 @@ struct Count {
       const auto add = [&](int, const Magnitudes& magnitudes, int count) {
         CKPT_UNROLL
         for (int n = 0; n < kDeltaPack; ++n) {
-          const uint32_t offset = magnitudes[n] - low;
-          above += magnitudes[n] > high;
+          const uint32_t offset = uint32_t(magnitudes[n]) - low;
+          above += uint32_t(magnitudes[n]) > high;
           if (n >= count || offset > high - low) continue;
           atomic_add(shared.counts[offset >> range.shift], 1u);
           atomic_or(shared.bits[offset >> range.shift], offset);
         }
       };
-      for_each_pack(share, thread * kDeltaPack, share.count, kBlockThreads * kDeltaPack, add);
+      for_each_pack(share, 0, thread * kDeltaPack, share.count, kBlockThreads * kDeltaPack, add);
       atomic_add(shared.above, above);
     });
     then_each_thread([&](int thread) {
@@ -279,7 +296,7 @@ struct Locate {
           if (tied && ++ties == nth) cut.index = share.begin + start + n + 1;
         }
       };
-      for_each_pack(share, thread * kStretch, (thread + 1) * kStretch, kDeltaPack, visit);
+      for_each_pack(share, 0, thread * kStretch, (thread + 1) * kStretch, kDeltaPack, visit);
       return ties;
     };
     each_thread([&](int thread) {

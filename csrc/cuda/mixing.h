@@ -47,14 +47,14 @@ CKPT_INLINE Unfinished sum_alike(const Share& share, int packs, int thread) {
       // A pair at a time, so that only the loaded words and the results stay in registers.
       CKPT_UNROLL
       for (int n = 0; n < kElements; n += 2) {
-        WeightedSum<L, 2> sum;
+        Sum<Form::kWeighted, L, 2> sum;
         float pair[2];
         CKPT_UNROLL
         for (int k = 0; k < Count; ++k) {
           decode<D>(words[p][k], n, pair);
-          k == 0 ? sum.start(weights[k], pair) : sum.add(mix, k, 0, weights[k], pair);
+          k == 0 ? sum.start(mix, 0, weights[k], pair) : sum.add(mix, k, 0, weights[k], pair);
         }
-        sum.finish(mix, pair);
+        sum.finish(mix, 0, pair);
         results[p][n] = pair[0], results[p][n + 1] = pair[1];
       }
       const unsigned pack = first + p * kBlockThreads;
@@ -69,7 +69,7 @@ CKPT_INLINE Unfinished sum_alike(const Share& share, int packs, int thread) {
 }
 
 // For any number of inputs of any dtypes, which it loads `Batch` at a time.
-template <class Number, bool Sparse, int Elements, int Batch>
+template <class Number, Form F, int Elements, int Batch>
 CKPT_INLINE Unfinished sum_in_batches(const Share& share, int packs, int thread) {
   using L = Scalar<Number>;
   const Mix mix = share.job.mix;
@@ -79,7 +79,7 @@ CKPT_INLINE Unfinished sum_in_batches(const Share& share, int packs, int thread)
   CKPT_NO_UNROLL
   for (int pack = thread; pack < packs; pack += kBlockThreads) {
     const int64_t index = share.begin + pack * Elements;
-    SumOf<L, Sparse, Elements> sum{};
+    Sum<F, L, Elements> sum{};
     Number values[Elements];
     CKPT_NO_UNROLL
     for (int first = 0; first < count; first += Batch) {
@@ -97,10 +97,11 @@ CKPT_INLINE Unfinished sum_in_batches(const Share& share, int packs, int thread)
         const int k = batch[b].input;
         const Number weight = sizeof(Number) == 8 ? Number(mix.weights[k]) : batch[b].weight;
         loaded[b].read(batch[b], values);
-        first + b == 0 ? sum.start(weight, values) : sum.add(mix, k, index, weight, values);
+        first + b == 0 ? sum.start(mix, index, weight, values)
+                       : sum.add(mix, k, index, weight, values);
       }
     }
-    sum.finish(mix, values);
+    sum.finish(mix, index, values);
     if (all_in_range<L>(values, mix.out_dtype)) {
       store_pack(mix.out, mix.out_dtype, index, values);
     } else {
@@ -118,7 +119,7 @@ CKPT_INLINE int packs_in(const Share& share, int elements) {
 }
 
 // One element at a time: a thread's unfinished packs, and its part of what follows the last pack.
-template <class Number, bool Sparse>
+template <class Number, Form F>
 CKPT_INLINE Fault finish_share(const Share& share, int packs, int elements, Unfinished unfinished,
                                int thread) {
   static_assert(kBlockElements / 4 / kBlockThreads <= 8 * sizeof(Unfinished));
@@ -133,7 +134,7 @@ CKPT_INLINE Fault finish_share(const Share& share, int packs, int elements, Unfi
     const int end = rest ? share.count : first + elements;
     CKPT_NO_UNROLL
     for (int i = first; i < end; i += rest ? kBlockThreads : 1) {
-      fault = earlier(fault, mix_element<Number, Sparse>(share.job.mix, share.begin + i));
+      fault = earlier(fault, mix_element<Number, F>(share.job.mix, share.begin + i));
     }
   }
   return fault;
@@ -216,7 +217,7 @@ struct SumAlike : Summing<SumAlike<D>> {
     constexpr int kElements = 16 / item_size(D);
     const int packs = packs_in(share, kElements);
     const Unfinished unfinished = by_count<kFewInputs>(share, packs, thread);
-    return finish_share<float, false>(share, packs, kElements, unfinished, thread);
+    return finish_share<float, Form::kWeighted>(share, packs, kElements, unfinished, thread);
   }
 
   template <int Count>
@@ -230,17 +231,17 @@ struct SumAlike : Summing<SumAlike<D>> {
   }
 };
 
-template <class Number, bool Sparse, int Elements, int Batch>
+template <class Number, Form F, int Elements, int Batch>
 CKPT_INLINE Fault sum_of_any(const Share& share, int thread) {
   const int packs = packs_in(share, Elements);
-  const auto unfinished = sum_in_batches<Number, Sparse, Elements, Batch>(share, packs, thread);
-  return finish_share<Number, Sparse>(share, packs, Elements, unfinished, thread);
+  const auto unfinished = sum_in_batches<Number, F, Elements, Batch>(share, packs, thread);
+  return finish_share<Number, F>(share, packs, Elements, unfinished, thread);
 }
 
 struct SumAny : Summing<SumAny> {
   static constexpr int kResidentBlocks = 2;
   static CKPT_INLINE Fault sum(const Share& share, int thread) {
-    return sum_of_any<float, false, 8, 6>(share, thread);
+    return sum_of_any<float, Form::kWeighted, 8, 6>(share, thread);
   }
 };
 
@@ -248,17 +249,31 @@ struct SumAny : Summing<SumAny> {
 struct SumSparse : Summing<SumSparse> {
   static constexpr int kResidentBlocks = 2;
   static CKPT_INLINE Fault sum(const Share& share, int thread) {
-    return sum_of_any<float, true, 4, 5>(share, thread);
+    return sum_of_any<float, Form::kThinned, 4, 5>(share, thread);
+  }
+};
+
+// The other forms that have masks.
+struct SumMasked : Summing<SumMasked> {
+  static constexpr int kResidentBlocks = 2;
+  static CKPT_INLINE Fault sum(const Share& share, int thread) {
+    return with_form<Form::kThinnedByRow>(share.job.mix.form, [&](auto tag) {
+      return sum_of_any<float, decltype(tag)::kForm, 4, 2>(share, thread);
+    });
   }
 };
 
 struct SumWide : Summing<SumWide> {
   static constexpr int kResidentBlocks = 2;
   static CKPT_INLINE Fault sum(const Share& share, int thread) {
-    if (is_sparse(share.job.mix.op)) return finish_share<double, true>(share, 0, 0, 0, thread);
+    if (share.job.mix.form != Form::kWeighted) {
+      return with_form<Form::kThinned>(share.job.mix.form, [&](auto tag) {
+        return finish_share<double, decltype(tag)::kForm>(share, 0, 0, 0, thread);
+      });
+    }
     // On a curve, t may be where no fp64 anchor has any weight.
-    if (!share.job.mix.wide) return finish_share<float, false>(share, 0, 0, 0, thread);
-    return sum_of_any<double, false, 4, 3>(share, thread);
+    if (!share.job.mix.wide) return finish_share<float, Form::kWeighted>(share, 0, 0, 0, thread);
+    return sum_of_any<double, Form::kWeighted, 4, 3>(share, thread);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <random>
 #include <vector>
 
@@ -55,19 +56,24 @@ class Case {
 
   void add_job(int number, bool large) {
     // kEqual gets equal inputs, since a difference would end the run early.
-    const Op ops[] = {kSum, kSum, kSum, kSum, kEqual, kPick, kDeltas, kElectedSum, kElectedMean};
+    const Op ops[] = {kSum,         kSum,    kSum,        kSum,         kEqual,
+                      kPick,        kDeltas, kElectedSum, kElectedMean, kDeltas,
+                      kElectedMean, kByLine, kClamped,    kVaried,      kShared};
     Job job{};
-    job.op = ops[pick(9)];
+    job.op = ops[pick(sizeof ops / sizeof *ops)];
     job.role = pick(4) != 0 ? kWeight : job.op == kSum && pick(2) ? kPicked : kVariance;
     aligned_ = pick(2);  // the wide accesses of a GPU need every tensor to be
-    job.inputs = 1 + pick(8);
+    job.inputs = job.op == kClamped ? 2 : 1 + pick(pick(2) ? 4 : 8);
     job.start = !aligned_ && pick(3) == 0 ? pick(70) : 0;
     job.count = job.op == kPick ? 1 + pick(8) : large ? 150000 + pick(999) : pick(700);
     job.first_input = job.first_weight = inputs.size();
     job.group = number;
     const int64_t length = job.start + job.count;
     const bool alike = pick(2), wild = pick(3) == 0;
-    const int common = pick(6);
+    const int common = pick(2) ? kBF16 : pick(6);
+    const bool by_row = job.op == kByLine || (has_masks(job.op) && job.op < kByLine && pick(2));
+    const int64_t row = by_row ? 1 + pick(pick(2) ? 9 : 300) : 0;
+    const bool duels = by_row && job.op != kByLine && pick(2), by_column = pick(2);
     const uint32_t shared = random_();
     double total = 0;
     for (int k = 0; k < job.inputs; ++k) {
@@ -77,14 +83,22 @@ class Case {
       double weight = pick(5) == 0 ? 0 : (pick(2001) - 700) / 1000.0;
       if (k == job.inputs - 1 && pick(2)) weight = 1 - total;
       total += weight;
-      weights.push_back(is_sparse(job.op) && k == 0 ? 1 : weight);
+      weights.push_back(job.op >= kByLine || (has_masks(job.op) && k == 0) ? 1 : weight);
       const Cut keep{pick(3) ? 0x3f000000 : -1, pick(700)},
           drop{pick(2) ? 0x40400000 : -1, pick(700)};
       masks.push_back({keep, drop, uint64_t{random_()} * 0x9e3779b97f4a7c15,
-                       pick(2) * (int64_t{1} << 31), 0.5 + pick(3)});
+                       pick(2) * (int64_t{1} << 31), 0.5 + pick(3), row, length, duels, by_column,
+                       pick(4) * (int64_t{1} << 30),
+                       by_row && !duels ? add_factors(by_column ? row : length / row + 1) : 0});
     }
     job.out = add_store(is_exact(job.op) ? kBytes : alike && pick(2) ? common : pick(6), length);
     jobs.push_back(job);
+  }
+
+  uint64_t add_factors(int64_t count) {
+    auto& own = *factors_.emplace_back(std::make_shared<std::vector<double>>(count));
+    for (double& factor : own) factor = pick(2001) / 1000.0;
+    return reinterpret_cast<uintptr_t>(own.data());
   }
 
   Operand add_store(int dtype, int64_t length) {
@@ -114,6 +128,7 @@ class Case {
     }
   }
 
+  std::vector<std::shared_ptr<std::vector<double>>> factors_;  // copies of a case share them
   std::mt19937 random_;
   bool aligned_ = false;
 };

@@ -30,12 +30,12 @@ Fault mix_one_by_one(const Mix& mix, int64_t begin, int64_t end) {
     const int size = item_size(mix.out_dtype);
     if (mix.copies) {
       memcpy(mix.out + i * size, mix.inputs[mix.lead].data + i * size, size);
-    } else if (is_sparse(mix.op)) {
-      fault = earlier(
-          fault, mix.wide ? mix_element<double, true>(mix, i) : mix_element<float, true>(mix, i));
     } else {
-      fault = earlier(
-          fault, mix.wide ? mix_element<double, false>(mix, i) : mix_element<float, false>(mix, i));
+      fault = earlier(fault, with_form(mix.form, [&](auto tag) {
+                        constexpr Form F = decltype(tag)::kForm;
+                        return mix.wide ? mix_element<double, F>(mix, i)
+                                        : mix_element<float, F>(mix, i);
+                      }));
     }
   }
   return fault;
@@ -52,7 +52,7 @@ void test_mixing(Digest& digest) {
     return streamed->mix(mix, begin, end, true);
   };
   int faulty = 0;
-  for (uint32_t seed = 0; seed < 400; ++seed) {
+  for (uint32_t seed = 0; seed < 500; ++seed) {
     const Case fresh(seed);
     Case expected = fresh;
     const std::vector<Fault> faults = expected.run_on_cpu(one_by_one, 1);
@@ -66,7 +66,7 @@ void test_mixing(Digest& digest) {
     digest.add(faults);
     for (const Job& job : expected.jobs) digest.add(expected.stores[job.out.store]);
   }
-  CHECK(faulty > 20 && faulty < 380);
+  CHECK(faulty > 20 && faulty < 480);
 }
 
 // Every statistic of the first job of a case that has two float inputs.
@@ -74,7 +74,8 @@ unsigned long long measure(Case data, const Kernels& kernels) {
   data.jobs.resize(1);
   Job& job = data.jobs[0];
   if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return 0;
-  job.op = kSum, job.role = kWeight;
+  if (!has_masks(job.op) || job.op == kByLine) job.op = kDeltas;
+  job.role = kWeight;
   job.out = {0, -1, kF32};
   data.weights.assign(data.weights.size(), 1);
   const std::vector<Extent> extents = data.extents();
@@ -85,22 +86,39 @@ unsigned long long measure(Case data, const Kernels& kernels) {
 
   std::vector<double> sums(job.inputs * job.inputs);
   survey.gram(job.count % 2, sums.data());
-  job.inputs = 2;
-  Masses masses;
-  survey.weigh(&masses);
+  std::vector<Masses> masses(job.inputs);
+  survey.weigh(masses.data());
+  for (const Masses& own : masses) sums.insert(sums.end(), {own.whole, own.kept});
   std::vector<Bin> bins(256);
   std::vector<int64_t> above(1);
   const Range range{0, 0x3e000000, 0x3fffffff, 17};
   survey.count(&range, {bins.data(), above.data(), 1, 256});
   std::vector<Cut> cuts{{0x3f000000, 2}};
   survey.locate(cuts.data());
+  std::vector<uint32_t> pool(job.count);
+  int64_t used = 0;
+  Collected found;
+  survey.collect(&range, {pool.data(), job.count, &used}, &found);
+  CHECK(found.above == above[0] && used == found.count);
+  for (const Bin& bin : bins) used -= bin.count;
+  CHECK(used == 0);
+
+  const int64_t row = std::min<int64_t>(job.count, 100), rows = job.count / row,
+                pairs = job.inputs * job.inputs;
+  std::vector<double> by_row(rows * pairs), by_column(row * pairs), divergences(rows);
+  job.count = rows * row;
+  survey.gram_by_row(row, rows % 2, by_row.data());
+  survey.gram_by_column(row, rows % 2, by_column.data());
+  survey.divergences(row, divergences.data());
+  for (const auto* own : {&by_row, &by_column}) sums.insert(sums.end(), own->begin(), own->end());
+  for (const double own : divergences)
+    sums.push_back(float(own));  // they take the library's logarithm
   job.inputs = 1;
   Summary summary;
   survey.summarize(&summary);
   CHECK(summary.nans + summary.finite <= job.count);
-  sums.insert(sums.end(),
-              {masses.whole, masses.kept, summary.min + 0.0, summary.max + 0.0, summary.sum,
-               summary.squares, double(summary.nans), double(summary.finite)});
+  sums.insert(sums.end(), {summary.min + 0.0, summary.max + 0.0, summary.sum, summary.squares,
+                           double(summary.nans), double(summary.finite)});
   for (double& sum : sums) sum = std::isnan(sum) ? -1 : sum;
 
   Digest digest;
@@ -137,7 +155,7 @@ void test_derived_stores() {
       if (outer.weights[job.first_weight + k] == 0) continue;
       const Operand out{0, int32_t(casting.stores.size()), dtype};
       const int64_t cut = seed % 5 ? job.count : job.count / 3;
-      casting.stores.emplace_back(2 * (job.start + job.count));
+      casting.stores.emplace_back(2 * outer.masks[0].size);
       casting.jobs.push_back({out, job.start, cut, job.first_input + k, 0, 1, kSum, kWeight, k});
       casting.jobs.push_back(casting.jobs.back());
       casting.jobs.back().start += cut, casting.jobs.back().count = job.count - cut;

@@ -1,7 +1,6 @@
 // Holds the GPU kernels' bodies to the CPU engine, bit for bit. UBSan checks their wide accesses
 // for alignment, which a GPU insists on.
 #include <cmath>
-#include <utility>
 
 #include "cases.h"
 #include "cpu/gpu_table.h"
@@ -97,14 +96,16 @@ void test_statistics(Case data) {
   data.jobs.resize(1);
   Job& job = data.jobs[0];
   if (is_exact(job.op) || job.inputs < 2 || job.count == 0) return;
-  job.op = kSum, job.role = kWeight, job.out = {0, -1, kF32};
+  if (!has_masks(job.op) || job.op == kByLine) job.op = kDeltas;
+  job.role = kWeight, job.out = {0, -1, kF32};
   data.weights.assign(data.weights.size(), 1);
   const std::vector<Extent> extents = data.extents();
   Stores stores(extents.data(), extents.size(), {});
   const Table table = data.table();
   const Crew crew{2, nullptr};
   const Survey survey{table, stores, *supported_isas()[0].kernels, crew};
-  const int inputs = std::exchange(job.inputs, 2), relative = job.count % 2;
+  const int inputs = job.inputs, relative = job.count % 2;
+  job.count = std::min<int64_t>(job.count, kStatisticsBlock - relative);
 
   const std::vector<Range> ranges{{0, 0x3e000000, 0x3fffffff, 17}};
   std::vector<Bin> bins(256), own_bins(256);
@@ -116,7 +117,6 @@ void test_statistics(Case data) {
   });
   CHECK(memcmp(bins.data(), own_bins.data(), 256 * sizeof(Bin)) == 0 && above == own_above);
 
-  job.count = std::min<int64_t>(job.count, kStatisticsBlock - relative);
   const auto measure = [&](Kernel kernel, auto& results) {
     run_emulated(data, nullptr, kernel, [&](Launch& launch) {
       launch.results = address_of(results), launch.relative = relative;
@@ -127,13 +127,11 @@ void test_statistics(Case data) {
   measure(Kernel::locate, own_cuts);
   CHECK(cuts[0].index == own_cuts[0].index);
 
-  Masses masses;
-  std::vector<double> own(2);
-  survey.weigh(&masses);
+  std::vector<double> masses(2 * inputs), own = masses;
+  survey.weigh(reinterpret_cast<Masses*>(masses.data()));
   measure(Kernel::weigh, own);
-  CHECK(same_numbers(&masses.whole, &own[0], 1) && same_numbers(&masses.kept, &own[1], 1));
+  CHECK(same_numbers(masses.data(), own.data(), own.size()));
 
-  job.inputs = inputs;
   std::vector<double> sums(inputs * inputs), own_sums = sums;
   survey.gram(relative, sums.data());
   measure(Kernel::gram, own_sums);

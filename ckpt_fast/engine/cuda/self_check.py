@@ -13,6 +13,7 @@ from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.cuda.device import Gpu
 from ckpt_fast.engine.cuda.resident import Resident
 from ckpt_fast.engine.cuda.streaming import Streamer
+from ckpt_fast.engine.masks import Masks
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
 from ckpt_fast.engine.tables import AnyStore, Bytes, Records, Work
@@ -76,7 +77,7 @@ def _sample(noise: AnyStore, width: int, op: int = _cpu.SUM) -> Work:
 def _sums_agree(gpu: Gpu, noise: Bytes) -> bool:
     # Each number of inputs has code of its own.
     sums = [(width, _cpu.SUM) for width in range(1, _MOST_INPUTS + 1)]
-    for width, op in [(2, _cpu.PICK), *sums, (3, _cpu.ELECTED_MEAN)]:
+    for width, op in [(2, _cpu.PICK), *sums, (3, _cpu.ELECTED_MEAN), (3, _cpu.VARIED)]:
         ours, theirs = _sample(noise, width, op), _sample(noise, width, op)
         Streamer(gpu, ours.stores, _UNCHECKED).mix(ours)
         Host(theirs.stores, _UNCHECKED).mix(theirs)
@@ -101,8 +102,8 @@ def _curves_agree(gpu: Gpu, noise: Bytes, on_device: torch.Tensor) -> bool:
 def _statistics(backend: Host | Streamer) -> list[bytes]:
     inputs = tables.operands(0, np.arange(2) * _ROOM, np.array(_FLOATS)[:, None])
     statistics = Surveyor(backend).statistics(inputs, np.full(len(inputs), _LENGTH))
-    masks = _masks(inputs.size).reshape(inputs.shape)
-    deltas = np.tile([False, True], (len(inputs), 1))
-    masks["keep"] = statistics.cuts(np.full(inputs.shape, _LENGTH // 3), deltas)
-    found = masks, statistics.masses(masks, deltas), statistics.gram(relative=True)
-    return [values.tobytes() for values in found]
+    deltas, ranks = np.tile([False, True], (len(inputs), 1)), np.full(inputs.shape, _LENGTH // 3)
+    masks = Masks(keep=statistics.cuts(ranks, deltas), chance=0.75)
+    duels = Masks(chance=0.5, chance_range=0.3, rows=statistics.lengths // 17)
+    found = [statistics.masses(own, deltas) for own in (masks, duels)]
+    return [values.tobytes() for values in (masks.keep, *found, statistics.gram(relative=True))]

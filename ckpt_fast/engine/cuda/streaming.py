@@ -64,6 +64,9 @@ class Streamer:
         """Unlike `_host`, it reaches the stores on the device too."""
         return Host(self._stores, self._host.settings)
 
+    def on_cpu(self) -> Host:
+        return self._reader
+
     def measurer(self, inputs: Records) -> Measurer:
         """Inputs are measured where they lie: uploading them twice would cost more than it saves."""
         if self._staged[inputs["store"]].any():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -33,14 +34,15 @@ class DeviceMeasurer:
 class _DeviceSurvey:
     def __init__(self, gpu: Gpu, extents: Records, work: Work) -> None:
         self._gpu, self._extents, self._work = gpu, extents, work
+        self._width = len(work.weights)
 
-    def gram(self, inputs: int, relative: bool) -> Floats:
-        matrices = np.zeros((len(self._work.jobs), inputs, inputs))
+    def gram(self, relative: bool) -> Floats:
+        matrices = np.zeros((len(self._work.jobs), self._width, self._width))
         self._run("gram", {"results": matrices}, relative=relative)
         return matrices
 
     def weigh(self) -> Records:
-        masses = np.zeros(len(self._work.jobs), _cpu.MASSES)
+        masses = np.zeros((len(self._work.jobs), self._width), _cpu.MASSES)
         self._run("weigh", {"results": masses})
         return masses
 
@@ -58,9 +60,7 @@ class _DeviceSurvey:
         table = _cpu.GpuTable(self._work.table(), survey=kernel)
         size = table.size + sum(array.nbytes for array in arrays.values())
         host, device = self._gpu.pinned(size), self._gpu.allocate(size)
-        [launch] = map(
-            editable, table.write(buffer := host.numpy(), device.data_ptr(), self._extents)
-        )
+        launches = table.write(buffer := host.numpy(), device.data_ptr(), self._extents)
         offset, places = table.size, []
         for field, array in arrays.items():
             fields[field] = device.data_ptr() + offset
@@ -68,13 +68,14 @@ class _DeviceSurvey:
                 (array.reshape(-1).view(np.uint8), buffer[offset : offset + array.nbytes])
             )
             offset += array.nbytes
-        for field, value in fields.items():
+        edited = [*map(editable, launches)]
+        for launch, (field, value) in itertools.product(edited, fields.items()):
             launch[field] = value
         for own, pinned in places:
             pinned[:] = own
         stream = self._gpu.current_stream()
         stream.copy([(device, host)])
-        stream.launch([launch.tobytes()])
+        stream.launch([launch.tobytes() for launch in edited])
         stream.copy([(host[table.size :], device[table.size :])])
         stream.synchronize()
         for own, pinned in places:

@@ -26,6 +26,9 @@ class Uploader:
     def measurer(self, inputs: Records) -> Host:
         return self._host
 
+    def on_cpu(self) -> Host:
+        return self._host
+
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         """The uploads have finished when this returns."""
         host, ring, used = self._host, self._ring, set()
