@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from ckpt_fast.engine import tables
-from ckpt_fast.engine.backends import device_errors
+from ckpt_fast.engine.backends import Backend, device_errors
 from ckpt_fast.engine.lowering import lower
 from ckpt_fast.engine.plan import Plan
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress
+from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress, Work
 from ckpt_fast.engine.tasks import Task, between
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Store, everything_under
-from ckpt_fast.tensors.expressions import Called
+from ckpt_fast.tensors.expressions import Called, Gathered, Rounded
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
 _STRETCH_TERMS = 1 << 16
 # A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
 _MATRIX_COPIES = 16
+
+Result = TypeVar("Result")
+# Some of the work, with the share of it that is done before and after.
+Stretch: TypeAlias = tuple[Sequence[Task], float, float]
 
 
 def execute(
@@ -37,20 +44,49 @@ def execute(
     files = {store for store in under if type(store) is SourceFile}
     for file in files:
         file.check()
+    calls = any(type(store) is Called for store in under)
+
+    def lowered(parts: Sequence[Task], before: float, after: float) -> tuple[Work, Backend]:
+        parts, own = (parts, outputs) if after - before == 1 else _narrowed(parts, outputs)
+        with device_errors(settings.device):
+            return lower(parts, own, settings)
+
+    stretches = list(_stretches(tasks, under, bool(files), calls, settings.memory))
+    # What torch reads or computes must see the caller's stream and modes.
+    ahead = str(settings.device) == "cpu" and settings.threads > 1 and _is_native(under)
     try:
-        for parts, before, after in _stretches(tasks, under, bool(files), settings.memory):
-            parts, own = (parts, outputs) if after - before == 1 else _narrowed(parts, outputs)
-            with device_errors(settings.device):
-                work, backend = lower(parts, own, settings)
-                if fault := backend.mix(work, tables.portion(progress, before, after)):
-                    raise work.explain(fault)
-            del work, backend  # they may hold what a function returned
-            if progress:
-                progress(after)
+        with closing(_in_turn(lowered, stretches, ahead)) as ready:
+            for _, before, after in stretches:
+                work, backend = next(ready)
+                with device_errors(settings.device):
+                    if fault := backend.mix(work, tables.portion(progress, before, after)):
+                        raise work.explain(fault)
+                del work, backend  # they may hold what a function returned
+                if progress:
+                    progress(after)
     finally:
         # A file that changed is the true cause of whatever else went wrong.
         for file in files:
             file.check()
+
+
+def _is_native(stores: Sequence[Store]) -> bool:
+    return all(isinstance(store, SourceFile | Plan | Gathered | Rounded) for store in stores)
+
+
+def _in_turn(
+    lowered: Callable[..., Result], stretches: Sequence[Stretch], ahead: bool
+) -> Generator[Result, None, None]:
+    """With `ahead`, each stretch's statistics are taken while the one before is being written."""
+    with ThreadPoolExecutor(1, "ckpt_fast") as helper:
+        coming: Future[Result] | None = None
+        for number, stretch in enumerate(stretches):
+            ready = [coming.result() if coming else lowered(*stretch)]
+            coming = None
+            if ahead and number + 1 < len(stretches):
+                with suppress(RuntimeError):  # the process may start no more threads
+                    coming = helper.submit(lowered, *stretches[number + 1])
+            yield ready.pop()  # so that only the caller holds it
 
 
 def _stores_read(tasks: Sequence[Task]) -> list[Store]:
@@ -75,12 +111,10 @@ def _narrowed(
 
 
 def _stretches(
-    tasks: Sequence[Task], under: Sequence[Store], reads_files: bool, memory: int
-) -> Iterator[tuple[Sequence[Task], float, float]]:
-    """The tasks in parts, with the share of the work before and after each."""
+    tasks: Sequence[Task], under: Sequence[Store], reads_files: bool, calls: bool, memory: int
+) -> Iterator[Stretch]:
     stages = [store for store in under if type(store) is Plan]
     solves = any(plan.solver for plan in (*stages, *(task.plan for task in tasks)))
-    calls = any(type(store) is Called for store in under)
     inner_terms = sum(plan.width for plan in stages)
     terms = sum(len(pieces.rows) * (plan.width + inner_terms) for plan, pieces in tasks)
     if not solves and not calls and terms <= 4 * _STRETCH_TERMS:
