@@ -114,7 +114,10 @@ def test_a_tokenizers_model_leaves_no_stale_id_and_drops_no_head(tmp_path):
         llama(
             seed, tied=bool(seed), vocabulary=size, pad_token_id=None if seed else 64
         ).save_pretrained(name)
-        files_in(tmp_path / name, {"tokenizer.json": {"model": {"vocab": {"a": 0}}}})
+        files_in(
+            tmp_path / name,
+            {"tokenizer.json": {"model": {"vocab": {str(i): i for i in range(64)}}}},
+        )
     config = json.loads((tmp_path / "small/config.json").read_text())
     files_in(
         tmp_path / "small",

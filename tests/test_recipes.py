@@ -1,6 +1,7 @@
 """mergekit recipes, against mergekit itself."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import ckpt_fast as cf
 from benchmarks import peers
 from tests.helpers import assert_identical, cli, load, tree
 from tests.test_real_models import SMOL, SMOL_CHAT, assert_knows_the_capital
-from tests.tiny_models import llama, load_causal, logits
+from tests.tiny_models import llama, load_causal
 
 TWO = """
 models:
@@ -29,6 +30,33 @@ RECIPES = {
     "breadcrumbs_ties": TWO,
     "dare_linear": TWO,
     "dare_ties": TWO,
+    "della": TWO.replace("[0.9, 0.2]", "[0.7, 0.4], epsilon: 0.25"),
+    "della_linear": TWO.replace("[0.9, 0.2]", "[0.7, 0.4]"),
+    "sce": "{models: [{model: a}, {model: b}, {model: c}], base_model: base,"
+    " parameters: {select_topk: [0, 0.4, 1]}}",
+    "nearswap": "{models: [{model: a}], base_model: base, parameters: {t: [0.001, 0.01]}}",
+    # In fp32, mergekit's rounding decides the few elements at the threshold.
+    "arcee_fusion": "{models: [{model: a}], base_model: base, dtype: float64}",
+    "ram": "{models: [{model: a}, {model: b}], base_model: base, parameters: {epsilon: 0.005}}",
+    "ramplus_tl": "{models: [{model: a}, {model: b}], base_model: base,"
+    " parameters: {epsilon: [0.002, 0.02], r: 0.5}}",
+    "nuslerp-lines": "{models: [{model: a}, {model: b}], parameters: {weight: 1, nuslerp_flatten: false,"
+    " nuslerp_row_wise: [true, false, true]}}",
+    "model_stock-rows": "{models: [{model: a}, {model: b}], base_model: base,"
+    " parameters: {filter_wise: {filter: mlp, value: true}}}",
+    "ties-forms": """
+base_model: base
+modules:
+  default:
+    parameters: {weight: {filter: mlp, value: 0.2}, density: [0, 0.5, 1]}
+    slices:
+      - sources:
+          - {model: a, layer_range: [0, 4], parameters: {weight: {value: 0.3}}}
+          - {model: b, layer_range: [0, 4]}
+          - {model: base, layer_range: [0, 4]}
+parameters: {weight: 0.7, normalize: 0.0}
+""",
+    "ties-alone": "{models: [{model: base}], base_model: base, parameters: {weight: 1}}",
     "nuslerp": "{models: [{model: a, parameters: {weight: 1}}, {model: b, parameters: {weight: [3, 1]}}],"
     " base_model: base}",
     "multislerp": "{models: [{model: a}, {model: b}, {model: c, parameters: {weight: 3}}],"
@@ -51,12 +79,7 @@ parameters:
   t: [{filter: self_attn, value: [0, 0.5, 0.3, 0.7, 1]}, {value: [0.4, 0.8]}]
 """,
 }
-
-
-def write_tokenizer(folder, tokens, **config):
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+DRAWN = ["dare_linear", "dare_ties", "della", "della_linear"]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +89,11 @@ def models(tmp_path_factory):
         llama(seed).save_pretrained(folder / name)
         llama(seed, tied=True).save_pretrained(folder / f"tied_{name}")
     for method, text in RECIPES.items():
-        recipe = {**yaml.safe_load(text), "merge_method": method, "dtype": "float32"}
+        recipe = {
+            "dtype": "float32",
+            **yaml.safe_load(text),
+            "merge_method": method.partition("-")[0],
+        }
         (folder / f"{method}.yml").write_text(yaml.safe_dump(recipe))
     return folder
 
@@ -89,7 +116,7 @@ def theirs(models):
     return models / "theirs"
 
 
-@pytest.mark.parametrize("method", [method for method in RECIPES if not method.startswith("dare")])
+@pytest.mark.parametrize("method", [method for method in RECIPES if method not in DRAWN])
 def test_it_agrees_with_mergekit(method, theirs, tmp_path):
     cf.recipe(f"{method}.yml").save(tmp_path)
     ours, expected = load_causal(tmp_path).state_dict(), load(theirs / method)
@@ -98,8 +125,8 @@ def test_it_agrees_with_mergekit(method, theirs, tmp_path):
         assert (ours[name] - tensor).abs().max() <= 1e-5 * tensor.abs().max(), name
 
 
-@pytest.mark.parametrize("method", ["dare_linear", "dare_ties"])
-def test_dare_agrees_with_mergekit_in_distribution(method, theirs, models):
+@pytest.mark.parametrize("method", DRAWN)
+def test_draws_agree_with_mergekit_in_distribution(method, theirs, models):
     from scipy.stats import ks_2samp
 
     base, results = (
@@ -226,38 +253,6 @@ def test_a_model_with_an_adapter(tmp_path):
     assert_identical(result, cf.merge("ties", [baked], "base", weight=1, density=0.5).state_dict())
 
 
-@pytest.mark.filterwarnings("ignore::ckpt_fast.CheckpointWarning")
-def test_a_tokenizer_from_one_model(tmp_path):
-    for name, size, config in (
-        ("small", 64, {}),
-        ("large", 66, {"chat_template": "{{ hi }}"}),
-        ("alien", 64, {}),
-    ):
-        llama(1, vocabulary=size).save_pretrained(tmp_path / name)
-        write_tokenizer(tmp_path / name, [f"{name == 'alien'}{i}" for i in range(size)], **config)
-    small, large, alien = (str(tmp_path / name) for name in ("small", "large", "alien"))
-    recipe = {
-        "merge_method": "slerp",
-        "base_model": small,
-        "models": [{"model": large}],
-        "parameters": {"t": 0.5},
-    }
-    with pytest.raises(cf.MismatchError, match="tokenizer_source"):
-        cf.recipe(recipe)
-    with pytest.raises(cf.MismatchError, match="disagree"):
-        cf.recipe({**recipe, "models": [{"model": "a"}], "tokenizer_source": alien})
-    cf.recipe({**recipe, "tokenizer_source": large}).save(tmp_path / "x")
-    assert logits(load_causal(tmp_path / "x")).shape[-1] == 66
-    assert (tmp_path / "x" / "tokenizer.json").read_text() == (
-        tmp_path / "large" / "tokenizer.json"
-    ).read_text()
-    cf.recipe({**recipe, "tokenizer": {"source": "base"}, "chat_template": "auto"}).save(
-        tmp_path / "y"
-    )
-    assert logits(load_causal(tmp_path / "y")).shape[-1] == 64
-    assert (tmp_path / "y" / "chat_template.jinja").read_text() == "{{ hi }}"
-
-
 LINEAR = "merge_method: linear\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
 SLICE = "merge_method: passthrough\nslices: [{sources: [{model: a, layer_range: %s}]}]"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
@@ -266,16 +261,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (LINEAR.replace("linear", "sce"), "'sce' is not implemented"),
-        (LINEAR + "tokenizer_source: union", "union is not implemented"),
-        (
-            LINEAR + "tokenizer: {source: base, tokens: {x: {}}}",
-            "'tokens' of tokenizer is not implemented",
-        ),
-        (LINEAR + "modules: {text: {}}", "'modules' of the recipe is not implemented"),
-        (LINEAR + "chat_template: chatml", "'chatml' is not implemented"),
-        (LINEAR + "dtpye: float16", "Did you mean 'dtype'"),
-        (LINEAR.replace("weight", "wieght"), "Did you mean 'weight'"),
+        (LINEAR + "tokenizer_source: union", "from any of the models, but there is none"),
+        (LINEAR + "tokenizer: {tokens: {x: {force: yes}}}", "needs a source"),
+        (LINEAR + "tokenizer: {tokens: {x: {source: {kind: zeros}}}}", "Did you mean 'zero'"),
+        (LINEAR + "modules: {text: {}}", "either `models` or `slices`, or else `modules`"),
+        ("merge_method: passthrough\nmodules: {vision_tower: {models: [a]}}", "a has no module"),
+        (LINEAR + "chat_template: ./chatlm", "not auto or one of alpaca, chatml"),
         (LINEAR.replace("weight: 1", "weight: 0"), "sum to zero"),
         (LINEAR.replace("weight: 1", "weight: '0,5'"), "must be a number"),
         (LINEAR.replace("weight: 1", "weight: [{filter: mlp, value: 1}]"), "weight is not set for"),
@@ -317,16 +308,111 @@ def test_a_filter_that_matches_nothing_is_reported():
         cf.recipe(recipe)
 
 
+TIES = "merge_method: ties\nbase_model: base\nmodels: [{model: a}, {model: b}]\nparameters: {weight: 1}\n"
+
+
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("text", "old", "new"),
     [
-        ("weight: 1", "weight: 1, int8_mask: true, density: 0.5"),
-        ("model: a", "model: a, parameters: {normalize: false}"),
-        ("model: a", "model: a, layer_range: [0, 1]"),
-        ("models:", "random_seed: 1\nchat_template: auto\nmodels:"),
+        (LINEAR, "weight: 1", "weight: 1, int8_mask: true, density: 0.5, embed_slerp: true"),
+        (LINEAR, "model: a", "model: a, parameters: {normalize: true}"),
+        (LINEAR, "model: a", "model: a, layer_range: [0, 4], role: writer"),
+        (LINEAR, "model: a", "model: a, weight: 1"),
+        (LINEAR, "models:", "random_seed: 1\nchat_template: auto\nlow_cpu_mem_usage: yes\nmodels:"),
+        (LINEAR, "models:", "dtpye: float32\nmodels:"),
+        (TIES, "models:", "int8_mask: true\nnormalize: true\nt: 0.5\nmodels:"),
+        (SLICE % "[0, 4]", "{sources", "{merge_method: passthrough, sources"),
+    ],
+    ids=lambda value: "" if value.startswith("merge") else value,
+)
+def test_a_stray_key_that_would_change_nothing_is_reported(text, old, new):
+    with pytest.warns(cf.CheckpointWarning, match="no effect"):
+        result = cf.recipe(yaml.safe_load(text.replace(old, new))).state_dict()
+    assert_identical(result, cf.recipe(yaml.safe_load(text)).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mended"),
+    [
+        ("models:", "density: 0.5\nmodels:", "# at the top|parameters:|  density: 0.5"),
+        ("models:", "dtpye: float16\nmodels:", "# at the top|dtype: float16"),
+        ("weight: 1", "weight: 1, Densty: 0.5", "# under parameters|density: 0.5"),
+        ("weight: 1", "weight: 1, dtype: float16", "# at the top|dtype: float16"),
+        ("{model: b", "{model: b, weight: 2", "# under models[1]|parameters:|  weight: 2"),
+        (
+            "{model: b",
+            "{model: b, parameter: {weight: 2}",
+            "# under models[1]|parameters:|  weight: 2",
+        ),
+        ("{model: b", "{model: b, parameters: {lambda: 2}", "# at the top|parameters:|  lambda: 2"),
+        ("{model: b", "{model: b, layer_range: [0, 2]", "slices:|  - sources:"),
+        ("{model: b", "{model: b, lora: x", "model: MODEL+x"),
     ],
 )
-def test_settings_with_no_effect_are_reported(old, new):
+def test_a_stray_key_that_would_change_the_weights_is_mended_or_ignored(old, new, mended, tmp_path):
+    (tmp_path / "r.yml").write_text(TIES.replace(old, new))
+    with pytest.raises(cf.ArgumentError, match="--lenient") as error:
+        cf.recipe(tmp_path / "r.yml")
+    assert "\n  " + mended.replace("|", "\n  ") + "\n" in str(error.value)
     with pytest.warns(cf.CheckpointWarning, match="no effect"):
-        result = cf.recipe(yaml.safe_load(LINEAR.replace(old, new))).state_dict()
-    assert_identical(result, cf.blend(["a", "b"]).state_dict())
+        cf.recipe(tmp_path / "r.yml", strict=False).save(tmp_path / "out")
+    for source in (tmp_path / "out" / "mergekit_config.yml", yaml.safe_load(TIES)):
+        assert_identical(cf.recipe(source).state_dict(), load(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("weight", "wieght"), ("base_model", "base_mdoel")])
+def test_a_misspelling_is_named_as_the_cause_of_what_is_missing(old, new):
+    with pytest.raises(cf.ArgumentError, match=rf"(?s)needs.*'{new}'.*{old}: "):
+        cf.recipe(yaml.safe_load(TIES.replace(old, new)), strict=False)
+
+
+def test_a_pasted_mergekit_command(tmp_path):
+    (tmp_path / "r.yml").write_text(TIES.replace("ties", "dare_ties") + "density: 0.5")
+    flags = (
+        "--cuda --lazy-unpickle --allow-crimes --copy-tokenizer --no-clone-tensors -vv -j 1 --quiet"
+    )
+    flags += (
+        " --lora-merge-cache cache --out-shard-size=0.00005B --random-seed 3 --no-write-model-card"
+    )
+    notes = cli("merge", *flags.split(), tmp_path / "r.yml", tmp_path / "x", "--lenient").stderr
+    assert "--lazy-unpickle has no effect" in notes
+    assert "clone" not in notes
+    assert not (tmp_path / "x" / "README.md").exists()
+    assert 4 <= len(list((tmp_path / "x").glob("*.safetensors"))) <= 5
+    assert '"seed": 3' in cf.Checkpoint(tmp_path / "x").metadata["ckpt_fast.recipe"]
+    assert "--lenient" in cli("merge", tmp_path / "r.yml", "-o", tmp_path / "y", ok=False).stderr
+    assert (
+        "--lazy-pickle"
+        in cli("merge", "ties.yml", tmp_path / "y", "--lazy-pickle", ok=False).stderr
+    )
+
+
+def test_the_model_card(models, tmp_path):
+    from huggingface_hub import ModelCard
+
+    cached = tmp_path / "models--org--tuned" / "snapshots" / "0a1b"
+    shutil.copytree(models / "b", cached)
+    (cached / "README.md").write_text("The card of another model.")
+    recipe = {
+        "merge_method": "dare_linear",
+        "base_model": str(cached),
+        "models": [{"model": f"../{models.name}/a"}, {"model": str(models / "c")}],
+        "parameters": {"weight": 1},
+        "chat_template": "```{{ '</s>' }}",
+    }
+    cf.recipe(recipe, seed=5).save(out := tmp_path / "out")
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.base_model, card.data.library_name) == (["org/tuned"], "transformers")
+    shown = {**recipe, "base_model": "org/tuned", "models": [{"model": "a"}, {"model": "c"}]}
+    assert yaml.safe_load(card.text.split("````")[1].removeprefix("yaml")) == shown
+    assert "--seed 5" in card.text
+    assert models.name not in card.content
+
+    cf.recipe(recipe, seed=6).save(out, overwrite=True)
+    text = (out / "README.md").read_text()
+    assert "--seed 6" in text
+    cf.blend([out, "a"]).save(tmp_path / "further")
+    assert not (tmp_path / "further" / "README.md").exists()
+    (out / "README.md").write_text(edited := text.replace("Merged model", "My model"))
+    cf.recipe(recipe, seed=7).save(out, overwrite=True)
+    assert (out / "README.md").read_text() == edited

@@ -21,7 +21,8 @@ def command(tool: str, *arguments: object) -> list[str]:
 
 def run(tool: str, *arguments: object) -> dict[str, float]:
     """Run one of drive.py's functions. Gives its seconds, imports aside, and its peak bytes."""
-    result = subprocess.run(command(tool, *arguments), capture_output=True, text=True)
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}  # they take a folder's name for a Hub id
+    result = subprocess.run(command(tool, *arguments), capture_output=True, text=True, env=offline)
     if result.returncode:
         raise RuntimeError(f"{tool} failed:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout.splitlines()[-1])

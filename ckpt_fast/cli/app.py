@@ -82,7 +82,12 @@ def main() -> None:
         warnings.simplefilter("default", CheckpointWarning)
         warnings.showwarning = _show_warning
         try:
-            build_app(next(iter(sys.argv[1:]), None))(prog_name="ckpt-fast")
+            arguments = sys.argv[1:]
+            if arguments[:1] == ["merge"]:
+                from ckpt_fast.cli.mergekit_flags import translated
+
+                arguments[1:] = translated(arguments[1:])
+            build_app(next(iter(arguments), None))(arguments, prog_name="ckpt-fast")
         except (CheckpointError, OSError) as error:
             notice(f"error: {error}")
             sys.exit(1)

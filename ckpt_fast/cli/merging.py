@@ -7,11 +7,15 @@ from typing import Annotated
 import typer
 
 from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
+from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods import adapter_sums
 from ckpt_fast.methods.lora import lora as bake
+from ckpt_fast.models.closing import CARD
+from ckpt_fast.models.tokenizers import tokenizer_files
 from ckpt_fast.recipes.jobs import read_jobs
 from ckpt_fast.recipes.recipe import recipe as read_recipe
 from ckpt_fast.sinks.outputs import lay_out
+from ckpt_fast.sinks.results import Blend
 
 Adapters = Annotated[
     list[str], typer.Argument(help="PEFT directories, or kohya or diffusers files.")
@@ -22,12 +26,30 @@ Adapters = Annotated[
 def merge(
     writer: Writer,
     recipe: Annotated[str, typer.Argument(help="A mergekit YAML file.")],
-    output: Annotated[str, typer.Argument(help="A model directory, or a .safetensors file.")],
-    seed: Annotated[int, typer.Option(help="For the DARE methods.")] = 0,
+    path: Annotated[
+        str | None,
+        typer.Argument(metavar="[OUT]", help="A model directory, or a .safetensors file."),
+    ] = None,
+    named: Annotated[str | None, typer.Option("--output", "-o", help="The same as OUT.")] = None,
+    seed: Annotated[int, typer.Option("--seed", "--random-seed", help="For DARE and DELLA.")] = 0,
+    lenient: Annotated[
+        bool, typer.Option("--lenient", help="Ignore misplaced keys, as mergekit does.")
+    ] = False,
+    copy_tokenizer: Annotated[bool, typer.Option(help="Give the output a tokenizer.")] = True,
+    write_model_card: Annotated[bool, typer.Option(help="Give the output a README.md.")] = True,
     io: IoMode = "auto",
 ) -> None:
-    """Run a mergekit recipe."""
-    writer.write([read_recipe(recipe, seed=seed, io=io)], [output])
+    """Run a mergekit recipe. The flags of mergekit-yaml are accepted too."""
+    if not (output := path or named) or (path and named):
+        raise ArgumentError("name the output once: after the recipe, or with -o")
+    writer.prepare([output])
+    blend = read_recipe(recipe, seed=seed, strict=not lenient, io=io)
+    unwanted = [
+        *(() if copy_tokenizer else tokenizer_files(blend.model)),
+        *[CARD] * (not write_model_card),
+    ]
+    model = blend.model.with_files(dict.fromkeys(unwanted))
+    writer.write([Blend(blend.tensors, model, blend.recipe, blend.notes, blend.dtype)], [output])
 
 
 @writes

@@ -76,6 +76,7 @@ class Writer:
         "auto"
     )
     memory: Annotated[str, typer.Option(help="The memory to stay within.")] = "400MB"
+    quiet: Annotated[bool, typer.Option(help="Show no progress bar.")] = False
 
     def prepare(self, paths: Sequence[str]) -> None:
         """Undo a killed overwrite before any input is opened, since the output may be one."""
@@ -113,7 +114,7 @@ class Writer:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
         with scale_out.dask_client(scheduler) as executor, ExitStack() as bar:
-            progress = bar.enter_context(progress_bar())
+            progress = None if self.quiet else bar.enter_context(progress_bar())
             saving.save(outputs, settings, self.force, progress, executor, announce)
 
 

@@ -16,17 +16,20 @@ from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Bytes, Filled
 from ckpt_fast.tensors.catalog import Stored
-from ckpt_fast.tensors.expressions import Called, Derivation, LowRank, Scaled
+from ckpt_fast.tensors.expressions import Called, Derivation, LowRank, MeanRow, Scaled
 
 if TYPE_CHECKING:
     import torch
 
 _PRODUCT_BLOCK = 1 << 19  # elements
+_MEAN_BLOCK = 1 << 21
 
 
 def store_for(tensor: Derivation, settings: Settings) -> AnyStore:
     if isinstance(tensor, Called):
         return _call(tensor, settings)
+    if isinstance(tensor, MeanRow):
+        return _mean_row(tensor, settings)
     fill: Any = _fill_scaled if isinstance(tensor, Scaled) else _fill_product
     return Filled(partial(fill, tensor, settings), tensor.nbytes)
 
@@ -60,6 +63,17 @@ def _call(call: Called, settings: Settings) -> torch.Tensor:
         return [torch.from_numpy(to_numpy(own, call.dtype, settings)) for own in call.inputs]
 
     return call.function(read, settings.check_finite)
+
+
+def _mean_row(mean: MeanRow, settings: Settings) -> NDArray[Any]:
+    [matrix] = mean.inputs
+    count, width = matrix.shape
+    total, block = np.zeros(width), np.empty((min(_MEAN_BLOCK // width + 1, count), width))
+    for first in range(0, count, len(block)):
+        rows = block[: count - first]
+        read_into(matrix, rows.reshape(-1), first * width, F64, settings)
+        total += rows.sum(axis=0)
+    return (total / count).astype(str(mean.dtype))
 
 
 def _fill_scaled(scaled: Scaled, settings: Settings, out: Bytes, offset: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,14 @@ def address_of(reference: str) -> str:
     """For a recipe's `org/name@revision`, in which all that follows the @ is the revision."""
     repository, at, revision = reference.partition("@")
     return PREFIX + repository + at + quote(unquote(revision), safe="")
+
+
+def repository_of(source: str) -> str | None:
+    """The id of the repository that an address, or a path into the Hub cache, is in."""
+    if source.startswith(PREFIX):
+        return "/".join(source.removeprefix(PREFIX).partition("@")[0].split("/")[:2])
+    cached = re.search(r"(?:^|/)models--([\w.-]+)/snapshots/", source)
+    return cached[1].replace("--", "/", 1) if cached else None
 
 
 def fetch(address: str) -> Path:

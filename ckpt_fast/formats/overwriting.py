@@ -83,7 +83,11 @@ def clearance(
     }
     removed = sorted(conflicts.difference(names, links))
     leaving = sorted({*replaced, *removed, *links}, key=_turn_to_leave)
-    unusual = [n for n in changed if not _is_usual(PurePosixPath(n).name)]
+    unusual = [
+        n
+        for n in changed
+        if not _is_usual(PurePosixPath(n).name) and not side_files.is_unedited(directory / n)
+    ]
     sections = {
         "removes what would conflict with the new model": removed,
         "replaces these links with folders, and leaves what they point to": sorted(links),

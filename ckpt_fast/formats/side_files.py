@@ -5,6 +5,7 @@ Loaders read more names than any list has. So small files go unless they are kno
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -149,6 +150,8 @@ def side_files(directory: Path, read: set[str]) -> dict[str, bytes | Path]:
     found, left_out = {}, []
     with file_errors(directory):
         for name, is_small in candidates(Listing(directory), read):
+            if name == "README.md" and is_unedited(directory / name):
+                continue  # it is true of the inputs' weights alone
             if not is_small:
                 left_out.append(f"{name}, which is large")
             elif (content := _public(directory / name)) is None:
@@ -173,3 +176,17 @@ def tokenizer_files(directory: Path) -> dict[str, bytes | Path]:
     with file_errors(directory):
         found = {name: _public(directory / name) for name in names if files.size(name) is not None}
     return {name: content for name, content in found.items() if content is not None}
+
+
+def signed(document: bytes) -> bytes:
+    """With a last line by which a later save knows that we wrote it, and that nobody has edited it."""
+    digest = hashlib.sha256(document).hexdigest()[:16]
+    return document + f"\n<!-- ckpt_fast {digest} -->\n".encode()
+
+
+def is_unedited(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size > SMALL_BYTES:
+        return False
+    with file_errors(path):
+        content = path.read_bytes()
+    return content == signed(content[: -len(signed(b""))])

@@ -24,7 +24,7 @@ from ckpt_fast.tensors.expressions import rounded
 
 RECIPE_KEY = "ckpt_fast.recipe"
 RECIPE_VERSION = 1
-SAVED_RECIPE = "mergekit_config.yml"
+SAVED_RECIPE, CARD = "mergekit_config.yml", "README.md"
 MAX_DEPTH = 100
 
 # kohya's "ss_" hashes are of the base model and the training data, which stay what they were.
@@ -86,7 +86,11 @@ class Result(Checkpoint):
         inputs = ", ".join(self.recipe.get("inputs", ()))
         name = f"{self.recipe['method']}({inputs:.200})"
         origin = self.described(self.output_dtypes(self.dtype), self.dtype).origin
-        edits = {file: own for file, own in origin.edits.items() if file != SAVED_RECIPE}
+        # A recipe and its card are not true of what is made from its result.
+        edits = {
+            **origin.edits,
+            **({SAVED_RECIPE: None, CARD: None} if SAVED_RECIPE in origin.edits else {}),
+        }
         return replace(
             origin, label=name, name=name, edits=edits, repeats=(), named=(), module=None
         )

@@ -37,19 +37,26 @@ class Conflict(NamedTuple):
         return f"{self.file} {self.setting}: {self.ours!r:.60} against {self.theirs!r:.60}"
 
 
-def conflict_notes(model: Checkpoint, inputs: Sequence[Checkpoint], whose: str = "") -> list[str]:
-    """How the inputs differ from the model whose side files the output takes."""
+def conflict_notes(
+    model: Checkpoint, inputs: Sequence[Checkpoint], whose: str = "", by_token: bool = False
+) -> list[str]:
+    """How the inputs differ from the model whose side files the output takes.
+
+    With `by_token`, they were meant to differ in their vocabularies.
+    """
     notes: dict[str, str] = {}
     whose = whose or f"the config and tokenizer of {model.label}"
     for other in (other for other in inputs if other.origin != model.origin):
-        if found := conflicts(model, other):
+        if found := [
+            c for c in conflicts(model, other) if not by_token or "vocab_size" not in c.setting
+        ]:
             details = listing([str(conflict) for conflict in found], 12)
             notes.setdefault(
                 details,
                 f"the output takes {whose} (choose with like=, --like, or a recipe's "
                 f"tokenizer_source). Those of {other.label} differ:{details}",
             )
-        if problem := vocabulary.disagreement(model, other):
+        if not by_token and (problem := vocabulary.disagreement(model, other)):
             notes.setdefault(problem.partition("disagree")[2], problem)
     return list(notes.values())
 

@@ -84,7 +84,13 @@ def relayered(own: Sequence[Taken], layers: Sequence[Taken], label: str) -> Conf
             f"the config of {label} cannot describe these slices, because of {unfit}. Choose layer "
             "ranges that leave each kind of layer where that puts it"
         ) from None
-    return {**config, section: settings} if section else settings
+    if not section:
+        return settings
+    # Some configs repeat the language model's settings at the top.
+    repeated = {
+        k: v for k, v in settings.items() if k in config and config[k] == config[section].get(k)
+    }
+    return {**config, **repeated, section: settings}
 
 
 def _hides_windows(config: Config) -> bool:

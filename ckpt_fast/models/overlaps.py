@@ -13,7 +13,6 @@ import numpy as np
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Flags, Ints, Shape
 from ckpt_fast.models import ties, vocabulary
-from ckpt_fast.models.layers import layer_of
 from ckpt_fast.models.pairing import Pairing
 from ckpt_fast.tensors.catalog import Catalog
 
@@ -67,15 +66,12 @@ def _token_axes(
     for row, (own, its) in _float_shapes(
         pairing, map(catalog.rows.__getitem__, part.names)
     ).items():
-        name, axis = catalog.names[row], int(len(own) == 2 and own[0] == 1)
-        if _differ_only_on(axis, own, its) and (own[axis], its[axis]) == (size, their_size):
-            named = ties.is_embedding(name) or ties.is_head(name.removesuffix(".bias"))
-            if (
-                named
-                or "predictions.bias" in name
-                or (unique and not layer_of(name) and "pos" not in name)
-            ):
-                yield row, axis
+        name, axis = catalog.names[row], vocabulary.token_axis(own)
+        fits = _differ_only_on(axis, own, its) and (own[axis], its[axis]) == (size, their_size)
+        if fits and (
+            vocabulary.has_token_name(name) or (unique and vocabulary.may_be_by_token(name))
+        ):
+            yield row, axis
 
 
 def _input_channels(pairing: Pairing, misfits: Ints) -> dict[int, Overlap]:

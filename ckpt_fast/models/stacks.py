@@ -31,7 +31,7 @@ class Stack:
         if len(ranked) > 1 and 2 * ranked[1][1] > ranked[0][1]:
             raise ArgumentError(
                 f"{model.label} has two stacks of layers, {ranked[0][0]!r} and {ranked[1][0]!r}; "
-                "slicing such a model is not implemented"
+                "give the slices of each under `modules`"
             )
         self.prefix = ranked[0][0]
         self._layers = {r: x for r, x in enumerate(layers) if x and x.stack == self.prefix}

@@ -1,19 +1,17 @@
-"""Which token each row of an embedding is for, and which tokens stop a model."""
+"""Which token each row of an embedding is for."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ckpt_fast.caches import Cache
 from ckpt_fast.dtypes import Ints, Shape
 from ckpt_fast.errors import FormatError, MismatchError, needs_extra
-from ckpt_fast.formats import side_files
-from ckpt_fast.models import configs, ties
+from ckpt_fast.models import ties
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.storage.files import encode_json
+from ckpt_fast.models.layers import layer_of
 from ckpt_fast.tensors.catalog import Catalog
 
 _PIECE_MODELS = ("tokenizer.model", "spiece.model", "spm.model")
@@ -21,7 +19,9 @@ _PIECE_MODELS = ("tokenizer.model", "spiece.model", "spm.model")
 _OPAQUE = ("sentencepiece.bpe.model", "tekken.json", "qwen.tiktoken", "tiktoken.model")
 _READABLE = ("tokenizer.json", "vocab.json", "vocab.txt", *_PIECE_MODELS)
 _ADDED = ("added_tokens.json", "tokenizer_config.json")
-_GENERATION = "generation_config.json"
+
+# Parsing a tokenizer takes up to a second, and fine-tunes mostly share their base's.
+_tokens: Cache[tuple[int, ...], dict[int, str]] = Cache(2_000_000, len)
 
 
 def table_shape(catalog: Catalog) -> Shape | None:
@@ -37,6 +37,21 @@ def size(catalog: Catalog) -> int | None:
     return shape[0] if (shape := table_shape(catalog)) else None
 
 
+def has_token_name(name: str) -> bool:
+    """Whether its name alone says that a tensor has an entry for each token."""
+    is_head = ties.is_head(name.removesuffix(".bias"))
+    return is_head or ties.is_embedding(name) or "predictions.bias" in name
+
+
+def may_be_by_token(name: str) -> bool:
+    """Whether it does if it has the vocabulary's size, and nothing else in the model has."""
+    return not layer_of(name) and "pos" not in name
+
+
+def token_axis(shape: Shape) -> int:
+    return int(len(shape) == 2 and shape[0] == 1)
+
+
 def text_encoder(model: Checkpoint, folder: str) -> Checkpoint:
     """A component of a pipeline, with its tokenizer, as a model of its own."""
     own = folder.replace("text_encoder", "tokenizer")
@@ -46,10 +61,12 @@ def text_encoder(model: Checkpoint, folder: str) -> Checkpoint:
 
 
 def tokens(model: Checkpoint) -> dict[int, str]:
-    """The token of each id; none if the model has no tokenizer that can be read."""
+    """The token of each id; none if the model has no tokenizer that can be read. Do not change it."""
+    contents = tuple(hash(model.origin.read(name)) for name in (*_READABLE, *_ADDED))
     try:
-        found = _listed_tokens(model)
-        return {**found, **_added_tokens(model)} if found else {}
+        return _tokens.get(
+            contents, lambda: (found := _listed_tokens(model)) and found | _added_tokens(model)
+        )
     except (TypeError, KeyError, AttributeError, ValueError, RuntimeError) as error:
         raise FormatError(f"the tokenizer of {model.label} is malformed: {error}") from None
 
@@ -105,8 +122,8 @@ def check_same_order(a: Checkpoint, b: Checkpoint) -> None:
     ids = {token: index for index, token in theirs.items()}
     if moved := [t for index, t in ours.items() if t in ids and theirs.get(index) != t]:
         raise MismatchError(
-            f"the tokenizers of {a.label} and {b.label} give {moved[0]!r} different ids. Take the "
-            "first and last slices from models that have the output's tokenizer"
+            f"the tokenizers of {a.label} and {b.label} give {moved[0]!r} different ids. Set "
+            "tokenizer_source, so that the rows of both are matched by token"
         )
 
 
@@ -156,69 +173,3 @@ def rows_by_token(
 
     found = [rows_of(theirs, size(own.catalog)) for theirs, own in zip(vocabularies, inputs)]
     return found, any(vocabularies)
-
-
-def tokenizer_files(model: Checkpoint) -> dict[str, bytes | Path]:
-    origin = model.origin
-    files: dict[str, bytes | Path | None] = {}
-    files.update(side_files.tokenizer_files(origin.directory) if origin.directory else {})
-    files.update((n, own) for n, own in origin.edits.items() if side_files.is_tokenizers(n))
-    return {name: content for name, content in files.items() if content is not None}
-
-
-def with_tokenizer(model: Checkpoint, source: Checkpoint) -> Checkpoint:
-    """With another model's tokenizer, and the ids of its special tokens."""
-    result = model.with_files({**dict.fromkeys(tokenizer_files(model)), **tokenizer_files(source)})
-    stated, generation = configs.text_part(source.config), source.origin.settings(_GENERATION)
-    names = [f"{kind}_token_id" for kind in ("bos", "eos", "pad")]
-    ids = {name: stated[name] for name in names if name in stated}
-    generating = ids | {name: generation[name] for name in names if name in generation}
-    result = configs.edited(
-        result, lambda own: configs.with_text_settings(own, {"pad_token_id": None, **ids})
-    )
-    result = configs.edited(
-        result, lambda own: {**configs.without(own, *names), **generating}, _GENERATION
-    )
-    return _stopping_at(result, _stops(source))
-
-
-def with_chat_template(model: Checkpoint, template: Any, owner: Checkpoint | None) -> Checkpoint:
-    """If the template is from a model, the tokens that end that one's turns end this one's too."""
-    text = template.encode() if isinstance(template, str) else None
-    model = model.with_files({"chat_template.json": None, "chat_template.jinja": text})
-    model = configs.edited(
-        model, lambda own: {**own, "chat_template": template}, "tokenizer_config.json"
-    )
-    if owner is None:
-        return model
-    theirs, ids = tokens(owner), {token: index for index, token in tokens(model).items()}
-    return _stopping_at(model, [ids[t] for t in map(theirs.get, _stops(owner)) if t in ids])
-
-
-def _stated_stops(model: Checkpoint) -> list[int]:
-    """What ends generation. The generation config, where there is one, overrides the model's."""
-    stops = (model.origin.settings(_GENERATION) or configs.text_part(model.config)).get(
-        "eos_token_id"
-    )
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
-
-
-def _stops(model: Checkpoint) -> list[int]:
-    end = model.origin.settings("tokenizer_config.json").get("eos_token")
-    end = end.get("content") if isinstance(end, dict) else end
-    own = [index for index, token in tokens(model).items() if token == end] if end else []
-    return _stated_stops(model) + own
-
-
-def _stopping_at(model: Checkpoint, more: list[int]) -> Checkpoint:
-    stated = _stated_stops(model)
-    if set(more) <= set(stated) or not model.config:
-        return model
-    stops, config = list(dict.fromkeys([*stated, *more])), configs.text_part(model.config)
-    ids = {
-        key: value
-        for key, value in config.items()
-        if key.endswith(("s_token_id", "start_token_id"))
-    }
-    generation = model.origin.settings(_GENERATION) or ids
-    return model.with_files({_GENERATION: encode_json({**generation, "eos_token_id": stops})})

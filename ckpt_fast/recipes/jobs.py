@@ -33,7 +33,7 @@ _KINDS = {
     "blend": ("weights", *_OPENING),
     "sweep": ("at", "order", "points", "steps", "extrapolate", *_OPENING),
     "grid": ("weights", "divisions", *_OPENING),
-    "recipe": ("seed",),
+    "recipe": ("seed", "strict"),
 }
 
 
@@ -120,7 +120,8 @@ def _results(
         if not isinstance(source, dict | list):
             path = _recipe_path(str(source), folder)
             documents, folder = read_documents(path), path.parent
-        yield blend_of(documents, lambda name: find(name, folder), seed, io), {}
+        strict = bool(number(given.get("strict", 1), "strict"))
+        yield blend_of(documents, lambda name: find(name, folder), seed, io, strict), {}
         return
     check_input_count(len(listed := entries(given[kind], kind)))
     if odd := [name for name in listed if not isinstance(name, str) or not name]:

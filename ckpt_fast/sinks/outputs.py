@@ -170,12 +170,14 @@ def lay_out(
         )
         if key not in arrangements:
             arrangements[key] = _arrange(result, dtype, form, limit)
-        # No loader reads a README or a picture, so those that the output has are left as they are.
+        # No loader reads a README or a picture, so those that the output has are left as they
+        # are, unless we wrote them.
         files = {
             name: content
             for name, content in arrangements[key].side_files.items()
             if not directories.matches(os.path.basename(name), side_files.DOCUMENTS)
             or not os.path.lexists(path / name)
+            or side_files.is_unedited(path / name)
         }
         is_file, metadata = form != "directory", result.saved_metadata()
         outputs.append(Output(result, path, is_file, dtype, arrangements[key], metadata, files))

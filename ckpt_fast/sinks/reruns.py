@@ -30,11 +30,11 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if id(value) not in self.known:  # of its fields, and not of what it has cached
             own = (getattr(value, field.name) for field in fields(value))  # type: ignore[arg-type]
-            self.known[id(value)] = _digest(type(value).__name__, *own, known=self.known)
+            self.known[id(value)] = digest_of(type(value).__name__, *own, known=self.known)
         return str, (self.known[id(value)],)
 
 
-def _digest(*facts: object, known: dict[int, str] | None = None) -> str:
+def digest_of(*facts: object, known: dict[int, str] | None = None) -> str:
     digest = hashlib.sha256()
     pickler = _Pickler(SimpleNamespace(write=digest.update), protocol=4)
     pickler.known = {} if known is None else known
@@ -53,7 +53,7 @@ class Run:
         # of a function, whose result may depend on anything.
         self._fingerprint = None
         if reads_only_files(under) and not any(isinstance(store, Called) for store in under):
-            self._fingerprint = _digest(check_finite, output.metadata, output.shards, tensors)
+            self._fingerprint = digest_of(check_finite, output.metadata, output.shards, tensors)
         self.resumed_by = self._fingerprint if resumable else None
         # A new output cannot be among its own inputs, which spares a large batch the looking.
         inside = (
@@ -68,14 +68,14 @@ class Run:
         ]
         # What the run was asked to do. In place, that must read the same once the inputs are replaced.
         self.intent = (
-            _digest(
+            digest_of(
                 sorted(output.result.recipe.items()),
                 [check_finite, str(output.dtype), *(shard.name for shard in output.shards)],
                 [file.stamp for file in output.inputs if file not in inside],
                 [_outline(plan, inside) for plan in under if isinstance(plan, Plan)],
             )
             if inside
-            else _digest(self._fingerprint, str(output.dtype), copied)
+            else digest_of(self._fingerprint, str(output.dtype), copied)
         )
 
     def _is_inside(self, file: SourceFile) -> bool:

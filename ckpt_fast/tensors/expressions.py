@@ -121,6 +121,11 @@ class LowRank(Derivation):
 
 
 @dataclass(frozen=True, eq=False)
+class MeanRow(Derivation):
+    """The mean of a matrix's rows."""
+
+
+@dataclass(frozen=True, eq=False)
 class Called(Derivation):
     """Torch code, on whole tensors."""
 
