@@ -17,7 +17,7 @@ add_compile_options(${FLAGS})
 add_link_options(-pthread)
 
 add_library(sanitized_engine STATIC ${ENGINE})
-target_compile_options(sanitized_engine PUBLIC -O1 -g1 ${SANITIZERS})
+target_compile_options(sanitized_engine PUBLIC -O1 -g1 -DCKPT_QUICK_BUILD ${SANITIZERS})
 target_link_options(sanitized_engine PUBLIC ${SANITIZERS})
 
 add_executable(engine_sanitized ${ENGINE_TEST})

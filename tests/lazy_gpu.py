@@ -19,7 +19,15 @@ ROOT = Path(__file__).parents[1]
 
 def compile_emulator(folder):
     library = folder / "emulator.so"
-    flags = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-DCKPT_QUICK_BUILD",
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+        "-shared",
+        "-fPIC",
+    ]
     source = ROOT / "tests" / "native" / "emulator.cpp"
     subprocess.run(["c++", *flags, f"-I{ROOT / 'csrc'}", source, "-o", library], check=True)
     return ctypes.CDLL(str(library)).emulate_launch

@@ -45,7 +45,10 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
         tmp_path / "source",
     ]
     subprocess.run(
-        build, check=True, capture_output=True, env={"PATH": "/usr/local/bin:/usr/bin:/bin"}
+        build,
+        check=True,
+        capture_output=True,
+        env={"PATH": "/usr/local/bin:/usr/bin:/bin", "CPPFLAGS": "-DCKPT_QUICK_BUILD"},
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
     assert (site / "ckpt_fast" / "csrc" / "cuda" / "kernel.cu").exists()

@@ -5,6 +5,8 @@
 
 #ifdef __CUDACC__
 #define CKPT_INLINE __host__ __device__ __forceinline__
+#elif defined(CKPT_QUICK_BUILD)  // for tests, to which the time to compile matters more
+#define CKPT_INLINE inline
 #else
 #define CKPT_INLINE inline __attribute__((always_inline))
 #endif

@@ -128,7 +128,14 @@ struct KernelSet {
 
   static Loop fastest(const Mix& mix) {
     if (mix.form == Form::kWeighted) return sum<Floats>(mix);
-    if (mix.out_dtype != kBF16 || !reads_only(mix, kBF16)) return masked(mix);
+    // Loops of their own for bf16 would not repay their compile time in the portable build.
+    if constexpr (Floats::kNativeHalf) {
+      if (mix.out_dtype == kBF16 && reads_only(mix, kBF16)) return masked_bf16(mix);
+    }
+    return masked(mix);
+  }
+
+  static Loop masked_bf16(const Mix& mix) {
     if (mix.form == Form::kThinned) {
       return mix.op == kDeltas       ? thinned<Pairs<Floats, kDeltas>>(mix)
              : mix.op == kElectedSum ? thinned<Pairs<Floats, kElectedSum>>(mix)
