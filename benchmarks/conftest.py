@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -43,6 +44,13 @@ def scratch():
     folder.mkdir(parents=True)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def in_memory():
+    """A folder on tmpfs, where only the computing counts."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

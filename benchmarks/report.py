@@ -25,9 +25,14 @@ class Row:
     targets: dict[str, float] = field(default_factory=dict)
     remark: str = ""
     charted: bool = False
+    multiples: set[str] = field(default_factory=set)  # baselines that are a floor, not a rival
 
     def ratio(self, name: str) -> float:
         return self.baselines[name] / self.seconds
+
+    def as_multiple_of(self, name: str, most: float) -> None:
+        self.multiples.add(name)
+        self.targets[name] = 1 / most
 
 
 def duration(seconds: float) -> str:
@@ -42,10 +47,13 @@ def times(ratio: float) -> str:
 def _against(row: Row, name: str) -> str:
     if row.baselines[name] is None:
         return f"{name}: missing"
+    verdict = "target" if row.ratio(name) >= row.targets.get(name, 0) else "MISSED target"
+    if name in row.multiples:
+        text = f"{name} {duration(row.baselines[name])}: **{times(1 / row.ratio(name))} its time**"
+        return f"{text} ({verdict} {1 / row.targets[name]:.3g}x)"
     text = f"{name} {duration(row.baselines[name])}: **{times(row.ratio(name))}**"
     if name not in row.targets:
         return text
-    verdict = "target" if row.ratio(name) >= row.targets[name] else "MISSED target"
     return f"{text} ({verdict} {row.targets[name]:.3g}x)"
 
 

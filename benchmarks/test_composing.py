@@ -1,7 +1,6 @@
 """Casts, chains and repeated calls, beside the plainest way to move the same bytes."""
 
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +8,11 @@ from safetensors.torch import load_file
 
 import ckpt_fast as cf
 from benchmarks.measuring import Seconds, assert_blend, assert_equal
+from benchmarks.merges import METHODS, check_merge, write_recipe
 from benchmarks.workloads import anchors
 from ckpt_fast import reference
 
-SECTION = "Casts, chains and small calls"
+SECTION = "Merges into memory, chains and small calls"
 CHECKED = "model.layers.3.self_attn.q_proj.weight"
 
 
@@ -22,29 +22,32 @@ def summing(paths):
     return lambda: cf.blend(paths).into(target)
 
 
-@pytest.mark.parametrize(("dtype", "sums"), [("bfloat16", 2.2), ("float16", 2.8)])
-@pytest.mark.parametrize("isa", ["", "avx2"])
-def test_slerp(dtype, sums, isa, compare, monkeypatch):
-    def check(_):
-        base, model = (cf.Checkpoint(path)[CHECKED].to(target[CHECKED].dtype) for path in paths)
-        exact = reference.merge("slerp", [model], base, t=0.4)
-        assert ((target[CHECKED] - exact).abs() <= exact.abs() * 2**-8 + 1e-7).all()
+# The most that each may take, in sums of the same inputs.
+SUMS = {"slerp": 2.2, "ties": 5, "dare_ties": 5, "breadcrumbs": 6}
+SUMS |= {"nearswap": 2, "sce": 12, "arcee_fusion": 15, "della": 30}
 
+
+@pytest.mark.parametrize(
+    ("method", "dtype"), [("slerp", "float16"), *((method, "bfloat16") for method in SUMS)]
+)
+@pytest.mark.parametrize("isa", ["", "avx2"])
+def test_into_memory(method, dtype, isa, compare, monkeypatch, scratch):
     if isa and isa not in cf._cpu.isas()[1:]:
         pytest.skip("it is not a second instruction set here")
     monkeypatch.setenv("CKPT_FAST_ISA", isa)
-    paths = anchors("large")[:2]
-    base, model = (str(Path(path).parent) for path in paths)
-    recipe = {"merge_method": "slerp", "base_model": base, "models": [model], "dtype": dtype}
+    paths, recipe = (
+        anchors("large")[: METHODS[method][0] + 1],
+        write_recipe(scratch / "r.yml", method, dtype),
+    )
     target = cf.load_state_dict(paths[0], getattr(torch, dtype))
-    compare(
-        f"slerp recipe with `dtype: {dtype}`, into memory, large" + ", AVX2" * bool(isa),
-        lambda: cf.recipe({**recipe, "parameters": {"t": 0.4}}).into(target),
-        check,
+    row = compare(
+        f"{method}, large" + " cast to fp16" * (dtype == "float16") + ", AVX2" * bool(isa),
+        lambda: cf.recipe(recipe).into(target),
+        lambda _: check_merge(method, target, getattr(torch, dtype)),
         {"a sum": summing(paths)},
-        {"a sum": 1 / sums},
         rounds=9,
     )
+    row.as_multiple_of("a sum", 2.8 if dtype == "float16" else SUMS[method])
 
 
 @pytest.mark.parametrize("method", ["linear", "ties"])

@@ -12,64 +12,10 @@ from safetensors.torch import save_file
 import ckpt_fast as cf
 from benchmarks import baselines, peers
 from benchmarks.measuring import Seconds, assert_blend, command, read_through
+from benchmarks.merges import CHECKED, METHODS, check_merge, write_recipe
 from benchmarks.workloads import SHAPES, anchor, anchors
-from ckpt_fast import reference
 
 SECTION = "File to file"
-CHECKED = "model.layers.3.self_attn.q_proj.weight"
-SPARSE = {"weight": [0.5, 0.5], "density": [0.5, 0.5]}
-# The number of models, whether there is a base, the parameters, and the speed-up to reach.
-METHODS = {
-    "linear": (3, False, {"weight": [0.5, 0.25, 0.25]}, 5),
-    "slerp": (1, True, {"t": 0.4}, 10),
-    "dare_ties": (2, True, SPARSE, 20),
-    "ties": (2, True, SPARSE, 40),
-    "passthrough": (1, False, {}, 5),
-    "task_arithmetic": (2, True, {"weight": [0.5, 0.25]}, 5),
-    "nuslerp": (2, True, {"weight": [1, 3]}, 5),
-    "multislerp": (3, False, {"weight": [1, 2, 3]}, 5),
-    "karcher": (3, False, {}, 5),
-    "model_stock": (2, True, {}, 5),
-    "dare_linear": (2, True, SPARSE, 5),
-    "breadcrumbs": (2, True, SPARSE, 5),
-    "breadcrumbs_ties": (2, True, SPARSE, 5),
-}
-
-
-def write_recipe(path, method, dtype="bfloat16", **changes):
-    count, has_base, parameters, _ = METHODS[method]
-    base, *models = (str(Path(file).parent) for file in anchors("large")[: count + 1])
-    each = {
-        name: values
-        for name, values in {**parameters, **changes}.items()
-        if isinstance(values, list)
-    }
-    recipe = {
-        "merge_method": method,
-        "models": [
-            {"model": m, "parameters": {name: each[name][k] for name in each}}
-            for k, m in enumerate(models)
-        ],
-        "parameters": {name: value for name, value in parameters.items() if name not in each},
-        "dtype": dtype,
-        **({"base_model": base} if has_base else {}),
-    }
-    path.write_text(yaml.safe_dump(recipe))
-    return path
-
-
-def check_merge(method, output, dtype=torch.bfloat16):
-    count, has_base, parameters, _ = METHODS[method]
-    base, *models = (
-        cf.Checkpoint(path)[CHECKED].to(dtype) for path in anchors("large")[: count + 1]
-    )
-    actual, draws = cf.Checkpoint(output)[CHECKED].double(), method.startswith("dare")
-    kept = {"kept": [torch.rand(base.shape) < 0.5 for _ in models]} if draws else {}
-    exact = reference.merge(method, models, base if has_base else None, **parameters, **kept)
-    if draws:
-        assert float((actual - base).std()) == pytest.approx(float((exact - base).std()), rel=0.02)
-    else:
-        assert ((actual - exact).abs() <= exact.abs() * 2**-8 + 1e-6).all()
 
 
 def peer(package, tool, *arguments):
@@ -98,12 +44,12 @@ def remover(path):
 @pytest.mark.parametrize(
     ("method", "dtype"), [*((method, "bfloat16") for method in METHODS), ("dare_ties", "float16")]
 )
-def test_merge(method, dtype, compare, scratch):
-    recipe, out = write_recipe(scratch / "recipe.yml", method, dtype), scratch / "out"
-    mergekit, peaks = peer("mergekit", "mergekit", recipe, out)
+def test_merge(method, dtype, compare, in_memory):
+    recipe, out = write_recipe(in_memory / "recipe.yml", method, dtype), in_memory / "out"
+    mergekit, peaks = peer("mergekit", "warm_mergekit", recipe, out)
     read_through(anchors("large")[:4])
     row = compare(
-        f"{method}, large" + " cast to fp16" * (dtype == "float16"),
+        f"{method}, large, to tmpfs" + ", cast to fp16" * (dtype == "float16"),
         lambda: cf.recipe(recipe).save(out),
         lambda _: check_merge(method, out, getattr(torch, dtype)),
         {"mergekit": mergekit},
@@ -113,6 +59,26 @@ def test_merge(method, dtype, compare, scratch):
         charted=method in list(METHODS)[:4] and dtype == "bfloat16",
     )
     row.remark = memory(command("merge", recipe, out, "--force").peak, mergekit=peaks)
+
+
+@pytest.mark.parametrize("method", ["slerp", "dare_ties", "ties"])
+def test_a_save_overlaps_computing_and_writing(method, compare, scratch):
+    recipe, out = write_recipe(scratch / "recipe.yml", method), scratch / "out"
+    tensors = cf.recipe(recipe).state_dict()
+    row = compare(
+        f"{method}, large, to a disk",
+        lambda: cf.recipe(recipe).save(out),
+        lambda _: check_merge(method, out),
+        {
+            "computing alone": lambda: cf.recipe(recipe, io="pread").into(tensors),
+            "writing alone": lambda: cf.copy(tensors).save(out),
+        },
+        rounds=7,
+        before=remover(out),
+    )
+    rate = sum(tensor.nbytes for tensor in tensors.values()) / row.baselines["writing alone"]
+    row.remark = f"the disk takes {rate / 1e9:.1f} GB/s"
+    row.as_multiple_of(max(row.baselines, key=row.baselines.get), 1.15)
 
 
 def test_linear_command(compare, scratch):

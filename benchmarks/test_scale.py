@@ -9,6 +9,7 @@ import yaml
 import ckpt_fast as cf
 from benchmarks import baselines
 from benchmarks.measuring import assert_blend, command, evict, read_through
+from benchmarks.merges import METHODS
 from benchmarks.workloads import anchors
 from ckpt_fast.limits import memory_bytes
 
@@ -89,23 +90,18 @@ def test_a_two_gigabyte_tensor(remark, scratch):
     for k, path in enumerate(paths):
         row = cf.Checkpoint(anchors("large")[k])["lm_head.weight"].view(1, -1)
         cf.copy({"w": row.expand(21, -1)}).save(path)
-    recipe = {
-        "merge_method": "ties",
-        "base_model": str(paths[0]),
-        "models": list(map(str, paths[1:])),
-    }
-    (scratch / "r.yml").write_text(
-        yaml.safe_dump({**recipe, "parameters": {"weight": 1, "density": 0.5}})
-    )
-    usage = command("merge", scratch / "r.yml", scratch / "out")
-    moved = (
-        (cf.Checkpoint(scratch / "out")["w"][0] != cf.Checkpoint(paths[0])["w"][0]).double().mean()
-    )
-    assert 0.5 < moved < 0.8
-    remark(
-        "ties of one 2 GB tensor, cold",
-        f"{usage.seconds:.1f} s; peak memory {usage.peak / 1e6:.0f} MB",
-    )
+    found = []
+    for method in ("ties", "dare_ties", "breadcrumbs", "della", "sce", "arcee_fusion"):
+        count, _, parameters, _ = METHODS[method]
+        recipe = {"merge_method": method, "base_model": str(paths[0]), "parameters": parameters}
+        (scratch / "r.yml").write_text(
+            yaml.safe_dump({**recipe, "models": [*map(str, paths[1 : count + 1])]})
+        )
+        usage = command("merge", scratch / "r.yml", scratch / "out", "--force")
+        moved = cf.Checkpoint(scratch / "out")["w"][0] != cf.Checkpoint(paths[0])["w"][0]
+        assert 0.02 < moved.double().mean() < 0.8
+        found.append(f"{method} {usage.seconds:.1f} s in {usage.peak / 1e6:.0f} MB")
+    remark("`ckpt-fast merge` of one 2 GB tensor", "; ".join(found) + " (target 400 MB)")
 
 
 @pytest.mark.parametrize("count", [10_000, 100_000])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ckpt_fast as cf
 from ckpt_fast import _cpu, reference
-from ckpt_fast.engine import selection
+from ckpt_fast.engine import line_statistics, selection
 from ckpt_fast.methods.registry import METHODS
 from tests.helpers import FLOATS, assert_identical, load, save_all, state
 
@@ -86,6 +86,17 @@ def test_against_the_reference(method, count, has_base, parameters, dtype, devic
             result[name],
             reference.merge(method, [m[name] for m in models], base and base[name], **parameters),
         )
+
+
+@pytest.mark.parametrize(
+    ("method", "count", "parameters"),
+    [("arcee_fusion", 1, {}), ("model_stock", 2, {"filter_wise": 1})],
+)
+def test_long_rows_are_measured_in_pieces(method, count, parameters, monkeypatch):
+    monkeypatch.setattr(line_statistics, "_LONG", 1000)
+    base, *models = family(count, shapes={"w": (3, 2 * _cpu.STATISTICS_BLOCK + 5)})
+    result = cf.merge(method, models, base, **parameters).state_dict("fp32")["w"]
+    assert_close(result, reference.merge(method, [m["w"] for m in models], base["w"], **parameters))
 
 
 def test_slerp_of_nearly_parallel_tensors_is_lerp():

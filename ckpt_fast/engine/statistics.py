@@ -19,8 +19,7 @@ from ckpt_fast.engine.tables import Records
 
 Result = TypeVar("Result")
 
-_RESULT_BYTES = 16 << 20  # of block results held at a time
-_COLUMN_BLOCK = 1 << 20  # elements; each block's result has a matrix for every column
+RESULT_BYTES = 16 << 20  # of block results held at a time
 
 
 class Surveyor:
@@ -125,31 +124,6 @@ class Statistics:
         """[T] cuts that have exactly `ranks` elements above them, by the variance of the deltas."""
         return self._select(self._tensors(_cpu.VARIED, Masks()), ranks, True)
 
-    def row_grams(self, tensor: int, row: int, relative: bool) -> Iterator[Floats]:
-        """[rows, K, K] as `gram`, for some rows of one tensor at a time."""
-        size = 8 * self.width**2 * max(blocks.BLOCK // row, 1)
-        return self._by_rows(
-            tensor, row, blocks.BLOCK, size, lambda p: p.gram_by_row(row, relative)
-        )
-
-    def column_grams(self, tensor: int, row: int, relative: bool) -> Floats:
-        """[columns, K, K] as `gram`, for one tensor."""
-        total = np.zeros((self.width, self.width, row))
-        for found in self._by_rows(
-            tensor, row, _COLUMN_BLOCK, total.nbytes, lambda p: p.gram_by_column(row, relative)
-        ):
-            with np.errstate(invalid="ignore"):  # inf - inf
-                for part in found:
-                    total += part
-        lower = total.transpose(2, 0, 1)
-        return lower + np.tril(lower, -1).swapaxes(1, 2)
-
-    def divergences(self, tensor: int, row: int) -> Floats:
-        """For each row of one tensor, KL(softmax(input 1) || softmax(input 0))."""
-        size = 8 * max(blocks.BLOCK // row, 1)
-        found = self._by_rows(tensor, row, blocks.BLOCK, size, lambda p: p.divergences(row))
-        return np.concatenate(list(found))
-
     def _tensors(self, op: int = _cpu.SUM, masks: Masks | None = None) -> blocks.Items:
         records = None if masks is None else masks.records(self.lengths, self.width)
         return blocks.Items(self.inputs, self.lengths, np.arange(len(self.inputs)), op, records)
@@ -183,25 +157,10 @@ class Statistics:
 
         return self._remembered(items, answer, "masses")
 
-    def _by_rows(
-        self, tensor: int, row: int, block: int, result_size: int, kernel: Callable[[Any], Floats]
-    ) -> Iterator[Floats]:
-        """Results in order, for jobs of the whole rows that fit a block."""
-        step, length = max(block // row, 1) * row, int(self.lengths[tensor])
-        items = blocks.Items(
-            self.inputs[tensor, None], self.lengths[tensor, None], np.zeros(1, int)
-        )
-        batch = (_RESULT_BYTES // (result_size + 256) + 1) * step
-        for first in range(0, length, batch):
-            starts = np.arange(first, min(first + batch, length), step)
-            work = items.spans(0 * starts, starts, np.minimum(step, length - starts))
-            for _, found in self.surveyor.backend.on_cpu().survey(work, lambda p, _: kernel(p)):
-                yield found
-
     def _by_block(
         self, kernel: Callable[[Any], Records], result_size: int, items: blocks.Items | None = None
     ) -> Iterator[tuple[Ints, Records]]:
         items = items or self._tensors()
-        for rows, work in items.in_blocks(_RESULT_BYTES // (result_size + 256) + 1):
+        for rows, work in items.in_blocks(RESULT_BYTES // (result_size + 256) + 1):
             for origins, found in self._measurer.survey(work, lambda survey, _: kernel(survey)):
                 yield rows[origins], found

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt_fast import _cpu
+from ckpt_fast.engine.line_statistics import Lines
 from ckpt_fast.engine.masks import ABOVE_ALL, NO_CUT, LineFactors, Masks, cuts_at
 from ckpt_fast.engine.plan import Coefficients, Parameters
 from ckpt_fast.engine.statistics import Statistics
@@ -44,7 +45,9 @@ def arcee_fusion(statistics: Statistics, parameters: Parameters) -> Coefficients
     for tensor, shape in enumerate(statistics.shapes):
         # The divergence of a lone row would scale every score alike.
         if shape and shape[-1] < statistics.lengths[tensor]:
-            found = np.nan_to_num(statistics.divergences(tensor, shape[-1]), posinf=0).clip(0, 1e30)
+            found = np.nan_to_num(
+                Lines(statistics, tensor, shape[-1]).divergences(), posinf=0
+            ).clip(0, 1e30)
             factors[tensor] = LineFactors(shape[-1], False, np.stack([found, found]))
     masks, lengths = Masks(factors=factors), statistics.lengths[:, None]
     below = ((lengths - 1) * np.array([0.25, 0.5, 0.75])).astype(np.int64)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ckpt_fast import _cpu
 from ckpt_fast.dtypes import Flags, Floats, Ints
+from ckpt_fast.engine.line_statistics import Lines
 from ckpt_fast.engine.masks import LineFactors, Masks
 from ckpt_fast.engine.plan import Coefficients, Parameters
 from ckpt_fast.engine.statistics import Statistics
@@ -59,19 +60,16 @@ def _by_line(
             continue
         by_column = axes[tensor] == _FIRST
         row = length // shape[0] if by_column else shape[-1]
-        grams = (
-            [statistics.column_grams(tensor, row, has_base)]
-            if by_column
-            else statistics.row_grams(tensor, row, has_base)
-        )
+        lines = Lines(statistics, tensor, row)
+        grams = [lines.column_grams(has_base)] if by_column else lines.row_grams(has_base)
         shares = np.concatenate(
             [shares_of(_of_models(own, models)[0], np.full(len(own), tensor)) for own in grams]
         ).T
         # The engine takes the first input, and the others' deltas from it.
-        lines = (
+        values = (
             [np.ones_like(shares[0]), *shares] if has_base else [shares.sum(axis=0), *shares[1:]]
         )
-        factors[tensor] = LineFactors(row, by_column, np.array(lines))
+        factors[tensor] = LineFactors(row, by_column, np.array(values))
     whole = np.setdiff1d(np.arange(len(axes)), list(factors))
     gram, finite = _gram(statistics.part(whole), models)
     weights, op = np.ones(statistics.inputs.shape), np.full(len(axes), _cpu.BY_LINE)

@@ -125,9 +125,9 @@ Array<double> gram_by_column(Pass& pass, int64_t length, bool relative) {
   return results;
 }
 
-Array<double> divergences(Pass& pass, int64_t length) {
-  Array<double> results(pass.rows(length));
-  pass.survey(2, &Survey::divergences, length, results.mutable_data());
+Array<Softmaxes> softmaxes(Pass& pass, int64_t length) {
+  Array<Softmaxes> results(pass.rows(length));
+  pass.survey(2, &Survey::softmaxes, length, results.mutable_data());
   return results;
 }
 
@@ -194,6 +194,7 @@ void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Cut, magnitude, index);
   PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale, row, size, duels, by_column,
                        duel_below, factors);
+  PYBIND11_NUMPY_DTYPE(Softmaxes, base, model, delta);
   PYBIND11_NUMPY_DTYPE(Collected, first, count, above);
   PYBIND11_NUMPY_DTYPE(Summary, min, max, sum, squares, nans, finite);
   PYBIND11_NUMPY_DTYPE(Masses, whole, kept);
@@ -264,7 +265,7 @@ void bind_passes(py::module_& module) {
       .def("gram", &gram, "relative"_a)
       .def("gram_by_row", &gram_by_row, "length"_a, "relative"_a)
       .def("gram_by_column", &gram_by_column, "length"_a, "relative"_a)
-      .def("divergences", &divergences, "length"_a)
+      .def("softmaxes", &softmaxes, "length"_a)
       .def("collect", &collect, "ranges"_a, "pool"_a.noconvert(), "used"_a.noconvert())
       .def("summarize", &summarize)
       .def("weigh", &weigh)

@@ -35,6 +35,12 @@ struct Summary {
   int64_t nans, finite;
 };
 
+// The logarithm of the sum of exponentials of input 0 and of input 1, and the mean of the delta
+// under the latter's softmax.
+struct Softmaxes {
+  double base, model, delta;
+};
+
 struct Kernels {
   // Computes elements [begin, end) and returns the first fault among them.
   Fault (*mix)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
@@ -48,7 +54,7 @@ struct Kernels {
                double* result);
   void (*gram_by_column)(const Mix& mix, int64_t begin, int64_t end, int64_t length, bool relative,
                          double* scratch, double* sums);
-  double (*divergence)(const Mix& mix, int64_t begin, int64_t end, double* scratch);
+  Softmaxes (*softmaxes)(const Mix& mix, int64_t begin, int64_t end, double* scratch);
   Summary (*summarize)(const Mix& mix, int64_t begin, int64_t end);
 
   void (*scores)(const Mix& mix, int64_t begin, int64_t end, uint32_t* out);

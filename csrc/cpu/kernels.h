@@ -191,9 +191,9 @@ struct KernelSet {
 
   using M = Moments<Floats, Doubles>;
   using R = Ranking<Floats, Doubles>;
-  static constexpr Kernels kKernels = {
-      &mix,          &mix_rounding, &M::gram,    &M::gram_by_column, &M::divergence,
-      &M::summarize, &R::scores,    &R::collect, &R::weigh};
+  static constexpr Kernels kKernels = {&mix,          &mix_rounding, &M::gram,   &M::gram_by_column,
+                                       &M::softmaxes, &M::summarize, &R::scores, &R::collect,
+                                       &R::weigh};
 };
 
 }  // namespace CKPT_TARGET

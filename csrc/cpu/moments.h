@@ -255,8 +255,8 @@ struct Moments {
     return series * bit_cast<Real>(bit_cast<Bits>(shifted) << 52);
   }
 
-  // KL(softmax(input 1) || softmax(input 0)) over a span, which `scratch` has room for twice.
-  static double divergence(const Mix& mix, int64_t begin, int64_t end, double* scratch) {
+  // Of a span, which `scratch` has room for twice.
+  static Softmaxes softmaxes(const Mix& mix, int64_t begin, int64_t end, double* scratch) {
     constexpr double kPadding = -1e300;
     const int64_t padded = (end - begin + kSumLanes - 1) / kSumLanes * kSumLanes;
     double tops[2];
@@ -275,8 +275,8 @@ struct Moments {
       }
     }
     const double mass = total_of_lanes(sums[1]);
-    return total_of_lanes(sums[2]) / mass - (tops[1] - tops[0]) -
-           __builtin_log(mass / total_of_lanes(sums[0]));
+    return {tops[0] + __builtin_log(total_of_lanes(sums[0])), tops[1] + __builtin_log(mass),
+            total_of_lanes(sums[2]) / mass};
   }
 
   static double largest(const double* from, int64_t count) {

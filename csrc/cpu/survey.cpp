@@ -64,12 +64,11 @@ void Survey::gram_by_column(int64_t length, bool relative, double* results) cons
   visit(length % kSumLanes == 0, visitor);
 }
 
-void Survey::divergences(int64_t length, double* results) const {
+void Survey::softmaxes(int64_t length, Softmaxes* results) const {
   const auto visitor = [&](int64_t, const Mix& mix, const Chunk& chunk, Scratch& scratch) {
     double* const room = room_for<double>(scratch, 2 * (length + kSumLanes));
     for (int64_t row = chunk.begin; row < chunk.end; row += length) {
-      results[(row - table.jobs->start) / length] =
-          kernels.divergence(mix, row, row + length, room);
+      results[(row - table.jobs->start) / length] = kernels.softmaxes(mix, row, row + length, room);
     }
   };
   visit(length % kSumLanes == 0, visitor);

@@ -50,8 +50,8 @@ struct Survey {
   void gram_by_row(int64_t length, bool relative, double* results) const;
   // each job's [inputs][inputs][length] sums down its columns, up to the diagonal;
   void gram_by_column(int64_t length, bool relative, double* results) const;
-  // and each row's KL divergence of the softmax of input 1 from that of input 0.
-  void divergences(int64_t length, double* results) const;
+  // and each row's softmaxes.
+  void softmaxes(int64_t length, Softmaxes* results) const;
 
  private:
   // With `rounds`, the visitor itself does its inputs' casts, in whole blocks of vectors.

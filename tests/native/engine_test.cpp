@@ -105,14 +105,16 @@ unsigned long long measure(Case data, const Kernels& kernels) {
 
   const int64_t row = std::min<int64_t>(job.count, 100), rows = job.count / row,
                 pairs = job.inputs * job.inputs;
-  std::vector<double> by_row(rows * pairs), by_column(row * pairs), divergences(rows);
+  std::vector<double> by_row(rows * pairs), by_column(row * pairs);
+  std::vector<Softmaxes> softmaxes(rows);
   job.count = rows * row;
   survey.gram_by_row(row, rows % 2, by_row.data());
   survey.gram_by_column(row, rows % 2, by_column.data());
-  survey.divergences(row, divergences.data());
+  survey.softmaxes(row, softmaxes.data());
   for (const auto* own : {&by_row, &by_column}) sums.insert(sums.end(), own->begin(), own->end());
-  for (const double own : divergences)
-    sums.push_back(float(own));  // they take the library's logarithm
+  // Two of them take the library's logarithm, whose last bit may vary.
+  for (const auto& own : softmaxes)
+    sums.insert(sums.end(), {float(own.base), float(own.model), own.delta});
   job.inputs = 1;
   Summary summary;
   survey.summarize(&summary);
