@@ -261,6 +261,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (LINEAR.replace("linear", "Linear") + "int8_mask: true", "Did you mean 'linear'"),
         (LINEAR + "tokenizer_source: union", "from any of the models, but there is none"),
         (LINEAR + "tokenizer: {tokens: {x: {force: yes}}}", "needs a source"),
         (LINEAR + "tokenizer: {tokens: {x: {source: {kind: zeros}}}}", "Did you mean 'zero'"),

@@ -90,11 +90,13 @@ class Recipe:
 
 def parse_recipe(content: Any) -> Recipe:
     """Of a document that has had its stray keys taken out."""
+    if isinstance(content, Mapping):
+        # First, since only the method can tell which of the other keys are stray.
+        if content.get("merge_method") is None:
+            raise ArgumentError("the recipe has no merge_method")
+        method_named(content["merge_method"])
     given = fields(content, "the recipe", FIELDS["recipe"])
-    if "merge_method" not in given:
-        raise ArgumentError("the recipe has no merge_method")
     name = given["merge_method"]
-    method_named(name)
     base = _reference(given["base_model"]) if "base_model" in given else None
     if sum(key in given for key in ("models", "slices", "modules")) != 1:
         raise ArgumentError("a recipe needs either `models` or `slices`, or else `modules`")
