@@ -130,11 +130,7 @@ def test_products_are_summed_not_factors(weights, delta):
     adapters, base = [scalar_adapter(1, 2), scalar_adapter(3, 4)], {"fc.weight": torch.zeros(1, 1)}
     assert cf.lora(base, adapters, weights).state_dict()["fc.weight"] == delta
     combined = cf.combine_adapters(adapters, weights).state_dict()
-    assert (
-        combined["base_model.model.fc.lora_B.weight"]
-        @ combined["base_model.model.fc.lora_A.weight"]
-        == delta
-    )
+    assert combined["fc.lora_B.weight"] @ combined["fc.lora_A.weight"] == delta
 
 
 def test_large_tensors_are_rounded_once_in_any_windows(tmp_path):
@@ -203,10 +199,11 @@ def test_kohya_and_diffusers_files(down, up, alpha, prefix, tmp_path):
             {"other.lora_A.weight": torch.ones(1, 1), "other.lora_B.weight": torch.ones(1, 1)},
             r"no place.*\n  other",
         ),
-        ({"fc.hada_w1_a": torch.ones(1)}, r"no place.*\n  fc.hada_w1_a"),
+        ({"fc.oft_blocks": torch.ones(1)}, r"no place.*\n  fc.oft_blocks"),
         ({"other.lora_A.weight": torch.ones(1, 1)}, "lacks a matching pair"),
         ({"fc.lora_B.weight": torch.ones(2, 1)}, r"\[1, 1\] in .* for float32 \[2, 1\]"),
-        ({"fc.lora_magnitude_vector": torch.ones(1)}, "DoRA"),
+        ({"fc.lora_magnitude_vector": torch.ones(2)}, "does not fit its weight"),
+        ({"fc.hada_w1_a": torch.ones(1, 1)}, "lacks a matching pair"),
         ({"fc.lora_A.weight": torch.full((1, 1), torch.nan)}, r"input 0 .* holds NaN"),
     ],
 )
@@ -317,10 +314,51 @@ def test_a_slider_over_adapter_directories_binds_to_a_peft_model(tmp_path):
     assert torch.equal(logits(models[0]), logits(models[1]))
 
 
-def test_diffusers_adapters_combine_under_pefts_names():
-    unet = {f"unet.{name}": tensor for name, tensor in scalar_adapter(1, 2).items()}
-    assert "base_model.model.fc.lora_A.weight" in cf.combine_adapters([unet, unet]).state_dict()
-    with pytest.raises(ValueError, match="for one model"):
-        cf.combine_adapters(
-            [unet, {name.replace("unet", "text_encoder"): x for name, x in unet.items()}]
-        )
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["unet.fc.lora_A.weight", "unet.fc.lora_B.weight"],
+        ["lora_unet_fc.lora_down.weight", "lora_unet_fc.lora_up.weight", "lora_unet_fc.alpha"],
+    ],
+)
+def test_a_sum_keeps_its_inputs_names(names):
+    names = names + [
+        name.replace("lora_unet", "lora_te").replace("unet", "text_encoder") for name in names
+    ]
+    shapes = {
+        name: () if "alpha" in name else (2, 3) if "_A" in name or "down" in name else (4, 2)
+        for name in names
+    }
+    adapters, base = (
+        [state(k, shapes=shapes) for k in range(2)],
+        {f"{c}/fc.weight": torch.zeros(4, 3) for c in ("unet", "text_encoder")},
+    )
+    combined = cf.combine_adapters(adapters, [0.5, 2]).state_dict()
+    assert sorted(combined) == sorted(names)
+    assert_near(
+        cf.lora(base, combined).state_dict(), cf.lora(base, adapters, [0.5, 2]).state_dict(), 1e-5
+    )
+    with pytest.raises(ValueError, match="in different ways"):
+        cf.combine_adapters([combined, scalar_adapter(1, 1)])
+
+
+def test_diffusers_loads_a_sum(tmp_path):
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(
+        block_out_channels=[32],
+        down_block_types=["CrossAttnDownBlock2D"],
+        up_block_types=["UpBlock2D"],
+        cross_attention_dim=8,
+        layers_per_block=1,
+    )
+    module = "down_blocks.0.attentions.0.transformer_blocks.0.attn2.to_k"
+    shapes = {f"unet.{module}.lora_A.weight": (2, 8), f"unet.{module}.lora_B.weight": (32, 2)}
+    adapters = [state(k, shapes=shapes) for k in range(2)]
+    expected = cf.lora(unet, adapters, [0.5, 2]).state_dict()[f"{module}.weight"]
+    cf.combine_adapters(adapters, [0.5, 2]).save(tmp_path / "sum")
+    unet.load_lora_adapter(
+        str(tmp_path / "sum"), prefix="unet", weight_name="pytorch_lora_weights.safetensors"
+    )
+    unet.fuse_lora()
+    torch.testing.assert_close(unet.get_submodule(module).weight, expected)

@@ -18,7 +18,7 @@ from ckpt_fast.sinks.outputs import lay_out
 from ckpt_fast.sinks.results import Blend
 
 Adapters = Annotated[
-    list[str], typer.Argument(help="PEFT directories, or kohya or diffusers files.")
+    list[str], typer.Argument(help="PEFT or MLX directories, or kohya, LyCORIS or diffusers files.")
 ]
 
 
@@ -61,12 +61,15 @@ def lora(
     strengths: Annotated[
         str | None, typer.Option(help="One for each adapter; 1 by default.")
     ] = None,
+    residual: Annotated[
+        bool, typer.Option("--residual", help="The base is as PiSSA or its like left it.")
+    ] = False,
     key: Key = None,
     io: IoMode = "auto",
 ) -> None:
     """Bake LoRA adapters into a model."""
     given = None if strengths is None else parse_numbers(strengths, "--strengths")
-    writer.write([bake(base, adapters, given, key=key, io=io)], [output])
+    writer.write([bake(base, adapters, given, residual=residual, key=key, io=io)], [output])
 
 
 @writes
@@ -80,7 +83,7 @@ def combine_adapters(
     ] = None,
     io: IoMode = "auto",
 ) -> None:
-    """Write the exact weighted sum of LoRA adapters as one PEFT adapter."""
+    """Write the exact weighted sum of LoRA adapters as one adapter."""
     given = None if weights is None else parse_numbers(weights, "--weights")
     writer.write([adapter_sums.combine_adapters(adapters, given, rank=rank, io=io)], [output])
 

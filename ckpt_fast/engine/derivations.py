@@ -100,8 +100,9 @@ def _fill_scaled(scaled: Scaled, settings: Settings, out: Bytes, offset: int) ->
 def _fill_product(product: LowRank, settings: Settings, out: Bytes, offset: int) -> None:
     import torch
 
-    working = product.dtype if _matmul_is_exact() else F64
+    working = product.dtype if matmul_is_exact() else F64
     b, a = (torch.from_numpy(to_numpy(own, working, settings)).flatten(1) for own in product.inputs)
+    b = b[:, product.columns[0] :: product.columns[1]].contiguous()
     left, right = (a.T, b.T) if product.transposed else (b, a)
     flat = torch.frombuffer(out, dtype=product.dtype.to_torch())
     columns, first = right.shape[1], offset // flat.element_size()
@@ -123,7 +124,7 @@ def _fill_product(product: LowRank, settings: Settings, out: Bytes, offset: int)
             part.copy_(block.view(-1)[max(-start, 0) :][: len(part)])
 
 
-def _matmul_is_exact() -> bool:
+def matmul_is_exact() -> bool:
     """Whether the process has left fp32 products at full precision, with no TF32 or bf16."""
     import torch
 

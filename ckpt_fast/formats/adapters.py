@@ -1,178 +1,236 @@
-"""Reads the layout of LoRA adapters as PEFT, diffusers and kohya write them."""
+"""Reads the layout of adapters as PEFT, diffusers, kohya, LyCORIS and MLX write them."""
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
-from ckpt_fast.errors import ArgumentError, FormatError, MissingFileError, listing, warn
+from ckpt_fast.errors import FormatError, listing
+from ckpt_fast.formats.adapter_configs import (
+    COMPONENT,
+    PEFT_PREFIX,
+    Config,
+    config_of,
+    read_configs,
+)
 from ckpt_fast.formats.sources import Origin
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.tensors.catalog import Catalog, Stored
 
-CONFIG = "adapter_config.json"
-PEFT_PREFIX = "base_model.model."
+_NAMED = r"(?:\.(?!weight$|bias$)\w+)?"  # PEFT's name for the adapter, in a live model
+# How the name of each kind of tensor ends.
+_ENDINGS = {
+    "a": rf"(\.lora_(embedding_)?A{_NAMED}|[._]lora(_linear_layer)?[._]down)(\.weight)?",
+    "b": rf"(\.lora_(embedding_)?B{_NAMED}|[._]lora(_linear_layer)?[._]up)(\.weight)?",
+    "bias": rf"(\.lora_B{_NAMED}|\.lora_up)\.bias",
+    "mid": r"\.lora_mid\.weight",
+    "mlx_a": r"\.lora_a",
+    "mlx_b": r"\.lora_b",
+    **{name: rf"\.{name}{_NAMED}" for name in ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")},
+    **{
+        name: rf"\.{name}{_NAMED}"
+        for name in ("hada_t1", "hada_t2", "lokr_t2", "lokr_w1", "lokr_w2")
+    },
+    **{name: rf"\.{name}{_NAMED}" for name in ("lokr_w1_a", "lokr_w1_b", "lokr_w2_a", "lokr_w2_b")},
+    "magnitude": rf"\.lora_magnitude_vector{_NAMED}(\.weight)?",
+    "dora_scale": r"\.dora_scale",
+    "diff": r"\.(diff|w_norm)",
+    "diff_b": r"\.(diff_b|b_norm)",
+    "tokens": rf"(\.token_adapter)?\.trainable_tokens_delta{_NAMED}",
+    "alpha": r"\.alpha",
+    "mlx_magnitude": r"\.m",
+}
+_PART = re.compile(f"(?P<module>.+?)(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _ENDINGS.items())})")
+_FACTORS = ("a", "b", "mlx_a", "hada_w1_a", "lokr_w1", "lokr_w1_a")
+# With no factors beside them, tensors of these names are parameters like any other.
+_ONLY_WITH_FACTORS = {"alpha", "mlx_magnitude"}
+_WRAPPED = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
 
-_FACTOR = re.compile(
-    r"(?P<module>.+?)(?:\.lora_(?P<embedding>embedding_)?(?P<letter>[AB])(?:\.(?!weight$|bias$)\w+)?"
-    r"|[._]lora(?:_linear_layer)?[._](?P<way>down|up))(?:\.(?P<field>weight|bias))?"
-)
-_WRAPPED = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")
-_DORA = re.compile(r"lora_magnitude_vector|dora_scale")
-# Each of these changes what an adapter computes, to something other than W + scale * B @ A.
-_UNSUPPORTED = (
-    *("alora_invocation_tokens", "use_qalora", "target_parameters", "layer_replication"),
-    *("trainable_token_indices", "arrow_config", "use_bdlora"),
-)
+Kind = Literal["lora", "mlx", "loha", "lokr", "none"]
+_KINDS: dict[str, Kind] = {"a": "lora", "b": "lora", "mlx": "mlx", "hada": "loha", "lokr": "lokr"}
 
 
 def has_factors(catalog: Catalog) -> bool:
-    return any("lora" in name and _FACTOR.fullmatch(name) for name in catalog.names)
+    likely = (n for n in catalog.names if "lora" in n or "hada_" in n or "lokr_" in n)
+    return any(found.lastgroup in _FACTORS for found in filter(None, map(_PART.fullmatch, likely)))
 
 
 @dataclass
 class Module:
-    """The names of one adapted module's tensors."""
+    """One adapted module: the name of each of its tensors, by the keys of _ENDINGS."""
 
-    a: str = ""
-    b: str = ""
-    bias: str = ""
-    alpha: str = ""
-    embedding: bool = False
+    parts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> Kind:
+        """How its factors make a delta."""
+        kinds = (_KINDS.get(part.partition("_")[0]) for part in self.parts)
+        return next(filter(None, kinds), "none")
+
+    @property
+    def is_embedding(self) -> bool:
+        return "lora_embedding" in self.parts.get("a", "")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its weight's delta is just a product of two factors."""
+        return self.kind == "lora" and self.parts.keys() <= {"a", "b", "alpha", "bias", "diff_b"}
 
 
 @dataclass(frozen=True)
 class Adapter:
     label: str
     catalog: Catalog
-    config: Mapping[str, Any]
+    configs: Mapping[str, Config]
     modules: dict[str, Module]
     # Whole tensors that take the place of the base's: {the base's name: the adapter's}.
     replacements: dict[str, str]
 
-    def rank(self, module: str) -> int:
-        return self.catalog.shape(self.modules[module].a)[0]
+    @property
+    def config(self) -> Config:
+        """That of the whole adapter, if it has one."""
+        return self.configs.get("", {})
 
-    def configured_scale(self, module: str) -> float:
-        """alpha / rank, or alpha / sqrt(rank) for rsLoRA; 1 if there is no config."""
-        config, rank = self._config_of(module), self.rank(module)
-        if "lora_alpha" not in config:
-            return 1.0
-        try:
-            patterns = (config.get("alpha_pattern") or {}).items()
+    def config_of(self, module: str) -> Config:
+        return config_of(self.configs, module, self.label)
+
+    def tensor(self, module: str, part: str) -> Stored:
+        return self.catalog.tensor(self.modules[module].parts[part])
+
+    def rank(self, module: str) -> int | None:
+        """None for a LoKr whose two matrices are whole."""
+        parts = self.modules[module].parts
+        if "mlx_b" in parts:
+            return self.tensor(module, "mlx_b").shape[0]
+        first = next(
+            (part for part in ("a", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if part in parts), None
+        )
+        return self.tensor(module, first).shape[0] if first else None
+
+    def configured_scale(self, module: str, parameter: str = "", experts: int = 1) -> float:
+        """alpha / rank, or alpha / sqrt(rank) for rsLoRA; 1 if there is no config.
+
+        For PEFT's target_parameters, patterns see the parameter's name, and experts share the factors.
+        """
+        config = self.config_of(module)
+        bare = parameter or (_without_component(module) if self._is_packed(module) else module)
+
+        def setting(key: str, patterns: str) -> float:
             matching = (
-                alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)
+                v
+                for k, v in (config.get(patterns) or {}).items()
+                if re.fullmatch(rf"(.*\.)?({k})", bare)
             )
-            alpha = float(next(matching, config["lora_alpha"]))
+            return float(next(matching, config[key]))
+
+        try:
+            scale = float(config.get("scale", 1))
+            if (
+                key := next((key for key in ("lora_alpha", "alpha") if key in config), None)
+            ) is None:
+                return scale
+            rank = (self.rank(module) or 0) // experts or (
+                setting("r", "rank_pattern") if "r" in config else None
+            )
+            if rank is None:
+                return scale
+            return (
+                scale
+                * setting(key, "alpha_pattern")
+                / (math.sqrt(rank) if config.get("use_rslora") else rank)
+            )
         except (re.error, TypeError, ValueError, AttributeError) as error:
             raise FormatError(
                 f"{self.label} has a bad lora_alpha or alpha_pattern: {error}"
             ) from None
-        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
-    def _config_of(self, module: str) -> Mapping[str, Any]:
-        """diffusers keeps one config for each component, under keys such as `unet.lora_alpha`."""
-        prefix = module.partition(".")[0] + "."
-        own = {
-            key.removeprefix(prefix): v for key, v in self.config.items() if key.startswith(prefix)
-        }
-        return own or self.config
+    def _is_packed(self, module: str) -> bool:
+        """Whether diffusers put a component before its name, which the patterns know nothing of."""
+        from_peft = any(
+            name.startswith(PEFT_PREFIX) for name in self.modules[module].parts.values()
+        )
+        return not from_peft and COMPONENT.match(module) is not None
 
 
 def read_adapter(catalog: Catalog, origin: Origin) -> Adapter:
-    label, config = origin.label, _config(catalog, origin)
-    _refuse_variants(catalog, config, label)
+    label = origin.label
     modules: dict[str, Module] = {}
     others = {}
     for name in catalog.names:
         bare = name.removeprefix(PEFT_PREFIX)
-        factor = _FACTOR.fullmatch(bare)
-        if factor is None and not bare.endswith(".alpha"):
+        if (found := _PART.fullmatch(bare)) is None:
             if ".original_module." not in bare:  # PEFT's copy of what a trained module replaced
                 others[_WRAPPED.sub("", bare)] = name
             continue
-        module = modules.setdefault(
-            _module_name(factor["module"] if factor else bare.removesuffix(".alpha")), Module()
+        parts, part = (
+            modules.setdefault(_module_name(found["module"]), Module()).parts,
+            found.lastgroup or "",
         )
-        role = "alpha"
-        if factor:
-            role = (
-                "bias"
-                if factor["field"] == "bias"
-                else "a"
-                if factor["letter"] == "A" or factor["way"] == "down"
-                else "b"
-            )
-            module.embedding = bool(factor["embedding"])
-        if getattr(module, role):
-            raise FormatError(
-                f"{label} holds both {getattr(module, role)!r} and {name!r}; keep one adapter"
-            )
-        setattr(module, role, name)
-    # A tensor named `alpha` with no factors beside it is a parameter like any other.
-    for key in [
-        key for key, module in modules.items() if not module.a and not module.b and module.alpha
-    ]:
-        others[f"{key}.alpha"] = modules.pop(key).alpha
+        if parts.setdefault(part, name) != name:
+            raise FormatError(f"{label} holds both {parts[part]!r} and {name!r}; keep one adapter")
+    _settle_loose_tensors(modules, others)
+    configs = read_configs(catalog, origin, any(own.kind == "mlx" for own in modules.values()))
     if not modules:
         raise FormatError(
             f"{label} is not a LoRA adapter: it has no lora_A and lora_B, or lora_down and lora_up"
         )
-    if broken := [key for key, module in modules.items() if not _is_pair(catalog, module)]:
+    if broken := [key for key, module in modules.items() if not _is_whole(catalog, module)]:
         raise FormatError(
             f"{label} lacks a matching pair of float factors for:{listing(broken, 10)}"
         )
-    return Adapter(label, catalog, config, modules, others)
+    return Adapter(label, catalog, configs, modules, others)
 
 
 def _module_name(name: str) -> str:
     """Old diffusers files name the attention processor rather than its layer."""
-    return name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")
+    return (
+        _WRAPPED.sub("", name).replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")
+    )
 
 
-def _is_pair(catalog: Catalog, module: Module) -> bool:
-    if not (module.a and module.b):
+def _settle_loose_tensors(modules: dict[str, Module], others: dict[str, str]) -> None:
+    """An alpha may be under another component's name than its factors."""
+    loose = {
+        key: modules.pop(key)
+        for key in list(modules)
+        if modules[key].parts.keys() <= _ONLY_WITH_FACTORS
+    }
+    owners: dict[str, list[Module]] = {}
+    for key, module in modules.items() if loose else ():
+        if "alpha" not in module.parts:
+            owners.setdefault(_without_component(key), []).append(module)
+    for key, module in loose.items():
+        for part, name in module.parts.items():
+            if part == "alpha" and len(own := owners.get(_without_component(key), [])) == 1:
+                own[0].parts[part] = name
+            else:
+                others[name.removeprefix(PEFT_PREFIX)] = name
+
+
+def _without_component(name: str) -> str:
+    return name[found.end() :] if (found := COMPONENT.match(name)) else name
+
+
+def _is_whole(catalog: Catalog, module: Module) -> bool:
+    parts, kind = module.parts, module.kind
+    if len({_KINDS.get(part.partition("_")[0]) for part in parts} - {None}) > 1:
         return False
-    a, b = catalog.shape(module.a), catalog.shape(module.b)
-    floats = all(catalog.dtype(catalog.rows[name]).kind == "float" for name in (module.a, module.b))
-    return floats and min(len(a), len(b)) >= 2 and 0 < a[0] == b[1] == math.prod(b[1:])
-
-
-def _config(catalog: Catalog, origin: Origin) -> Mapping[str, Any]:
-    if origin.stems.get("") == "adapter_model":
-        if origin.side_file(CONFIG) is None:
-            raise MissingFileError(
-                f"{CONFIG} is missing from {origin.directory}, so the adapter's scale is unknown"
-            )
-        return origin.settings(CONFIG)
-    if (
-        "lora_adapter_metadata" not in catalog.metadata
-        and catalog.names[:1]
-        and catalog.names[0].startswith(PEFT_PREFIX)
-    ):
-        warn(
-            f"{origin.label} has PEFT's names but no {CONFIG}, so its alpha is taken to equal its rank"
+    numbers = (name for part, name in parts.items() if part != "alpha")
+    if any(catalog.dtype(catalog.rows[name]).kind != "float" for name in numbers):
+        return False
+    if kind == "lora" and {"a", "b"} <= parts.keys():
+        a, b = catalog.shape(parts["a"]), catalog.shape(parts["b"])
+        return min(len(a), len(b)) >= 2 and 0 < a[0] == b[1] == math.prod(b[1:])
+    if kind == "lokr":
+        return all(
+            f"lokr_{w}" in parts or {f"lokr_{w}_a", f"lokr_{w}_b"} <= parts.keys()
+            for w in ("w1", "w2")
         )
-    try:
-        return dict(json.loads(catalog.metadata.get("lora_adapter_metadata", "{}")))
-    except (ValueError, TypeError):
-        raise FormatError(
-            f"{origin.label} has lora_adapter_metadata that is not a JSON object"
-        ) from None
-
-
-def _refuse_variants(catalog: Catalog, config: Mapping[str, Any], label: str) -> None:
-    if config.get("use_dora") or any(_DORA.search(name) for name in catalog.names):
-        raise ArgumentError(
-            f"{label} is a DoRA adapter, which is not supported; merge it with PEFT"
-        )
-    if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise ArgumentError(f"{label} is a {kind} adapter; only LoRA is supported")
-    for setting in _UNSUPPORTED:
-        if config.get(setting):
-            raise ArgumentError(
-                f"{label} uses {setting}, which is not supported; merge it with PEFT"
-            )
+    if kind == "none":
+        return parts.keys() <= {"diff", "diff_b", "tokens", "alpha"}
+    needed = {"lora": ["a", "b"], "mlx": ["mlx_a", "mlx_b"]}.get(kind) or [
+        f"hada_w{n}_{x}" for n in "12" for x in "ab"
+    ]
+    return all(part in parts and len(catalog.shape(parts[part])) == 2 for part in needed)

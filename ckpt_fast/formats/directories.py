@@ -146,6 +146,11 @@ def has_weights(files: Listing, folder: str) -> bool:
     return any(is_readable(n) and not is_training_state(n) and not is_accessory(n) for n in names)
 
 
+def is_trained_beside_adapter(name: str) -> bool:
+    """Whether it is a file in which a trainer keeps what it trained outside the adapter, as LLaVA's does."""
+    return is_readable(name) and matches(name, ("*trainable*", "mm_projector.*", "vit.*"))
+
+
 def holds_model(files: Listing) -> bool:
     return files.has(PIPELINE) or bool(weight_files(files))
 
@@ -188,6 +193,7 @@ def passed_over(files: Listing, read: Collection[str]) -> list[str]:
             for name in files.files(folder)
             if name not in own and is_readable(name) and not is_training_state(name)
             if _family(name) not in copies and not (copies and name.startswith("consolidated"))
+            if not ("adapter_model" in copies and is_trained_beside_adapter(name))
         ]
     others = (name for name in files.folders() if name not in by_folder and not is_other_work(name))
     return unread + [f"{name}/" for name in others if has_weights(files, name)]

@@ -57,6 +57,8 @@ def fetch(address: str) -> Path:
         chosen = directories.weights_by_folder(files)
         weights = {join(folder, name) for folder, names in chosen.items() for name in names}
         weights.update(*(_shards_of(files, name) for name in weights))
+        if any(name.startswith("adapter_model") for name in weights):
+            weights.update(filter(directories.is_trained_beside_adapter, files.files()))
         with_others = True
     else:
         raise MissingFileError(f"{address} is not among the repository's files")

@@ -1,4 +1,4 @@
-"""The exact weighted sum of LoRA adapters, as one PEFT adapter."""
+"""The exact weighted sum of LoRA adapters, as one adapter with their naming."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast import dtypes
@@ -13,12 +14,19 @@ from ckpt_fast.arguments import whole_number
 from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.engine.reading import first_difference, to_numpy
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, warn
-from ckpt_fast.formats.adapters import CONFIG, PEFT_PREFIX, Adapter
+from ckpt_fast.formats.adapter_configs import COMPONENT, CONFIG, PEFT_PREFIX, changed_base
+from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.formats.sources import Origin
 from ckpt_fast.formats.state_dicts import catalog_of_tensors
+from ckpt_fast.methods.adapter_inputs import (
+    notes_on_scales,
+    open_adapters,
+    scale_of,
+    with_their_tokenizer,
+)
 from ckpt_fast.methods.adapter_names import is_kohya
+from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.linear import blend
-from ckpt_fast.methods.lora import open_adapters, scale_of
 from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage.files import Io, encode_json
@@ -54,27 +62,38 @@ def combine_adapters(
     weighted = [(adapter, weight) for adapter, _, weight in opened if weight] or [
         (opened[0][0], 0.0)
     ]
-    component = _component(weighted)
+    _check_kinds(weighted)
+    for_peft = any(map(_is_pefts, (adapter for adapter, _ in weighted)))
+    component = _component(weighted) if for_peft else ""
+    holders: dict[str, list[tuple[Adapter, str, float]]] = {}
+    for adapter, weight in weighted:
+        for name in adapter.modules:
+            own = name if _is_pefts(adapter) else name.removeprefix(component)
+            holders.setdefault(own, []).append((adapter, name, weight))
     tensors, ranks, energies = _replacements(weighted), {}, {}
-    for name in dict.fromkeys(name for adapter, _ in weighted for name in adapter.modules):
-        holders = [(adapter, weight) for adapter, weight in weighted if name in adapter.modules]
-        b, a = _concatenated(name, holders)
+    for name, own_holders in holders.items():
+        b, a = _concatenated(own_holders)
         if limit is not None:
-            b, a, energies[name.removeprefix(component)] = _truncated(b, a, limit)
-        ranks[name.removeprefix(component)] = len(a)
-        tensors.update(_named(name, component, holders, b, a))
+            b, a, energies[name] = _truncated(b, a, limit)
+        ranks[name] = len(a)
+        tensors.update(_named(name if for_peft else None, *own_holders[0][:2], b, a))
 
     catalog = catalog_of_tensors(tensors, "the adapter")
     files = tuple(file for _, source, _ in opened for file in source.origin.files)
-    config = encode_json(_config([adapter for adapter, _ in weighted], ranks))
-    origin = Origin("the adapter", "", files, stems={"": "adapter_model"}, edits={CONFIG: config})
-    model = Checkpoint.from_catalog(catalog, origin)
+    origin = Origin("the adapter", "", files, stems={"": "pytorch_lora_weights"})
+    if for_peft:
+        config = encode_json(_config([adapter for adapter, _ in weighted], ranks))
+        origin = replace(origin, stems={"": "adapter_model"}, edits={CONFIG: config})
+    model, notes = with_their_tokenizer(Checkpoint.from_catalog(catalog, origin), opened)
+    notes += [note for adapter, _ in weighted for note in notes_on_scales(adapter)]
     names, given = (
         [source.origin.name for _, source, _ in opened],
         [weight for _, _, weight in opened],
     )
     recipe = {"method": "combine_adapters", "inputs": names, "weights": given, "rank": limit}
-    result = CombinedAdapter(copy_plan(catalog, "the adapter").catalog(), model, recipe)
+    result = CombinedAdapter(
+        copy_plan(catalog, "the adapter").catalog(), model, recipe, announced(notes)
+    )
     result.errors = {name: _relative(*energies.get(name, (0, 0))) for name in ranks}
     result.error = _relative(
         sum(e[0] for e in energies.values()), sum(e[1] for e in energies.values())
@@ -89,13 +108,55 @@ def combine_adapters(
     return result
 
 
+def _is_pefts(adapter: Adapter) -> bool:
+    return any(name.startswith(PEFT_PREFIX) for name in adapter.catalog.names)
+
+
+def _check_kinds(weighted: Weighted) -> None:
+    for adapter, _ in weighted:
+        if start := next(filter(None, map(changed_base, adapter.configs.values())), None):
+            raise ArgumentError(
+                f"{adapter.label} was initialised with {start}, so its factors alone are not its change to "
+                "the base. Bake it with lora instead"
+            )
+        if adapter.config.get("target_parameters"):
+            raise ArgumentError(
+                f"{adapter.label} uses target_parameters. Bake it with lora instead"
+            )
+        for module in adapter.modules.values():
+            if odd := sorted(module.parts.keys() - {"a", "b", "alpha"}):
+                raise ArgumentError(
+                    f"{adapter.label} holds {module.parts[odd[0]]!r}, but only plain LoRA factors can be "
+                    "combined. Bake it into its base with lora instead"
+                )
+    # One module under two spellings would be left as two, of which a loader takes one.
+    spellings = {
+        _spelling(name): adapter.label
+        for adapter, _ in weighted
+        if not _is_pefts(adapter)
+        for name in adapter.modules
+        if not name.startswith("text_encoder")
+    }
+    has_peft = any(_is_pefts(adapter) for adapter, _ in weighted)
+    if len(spellings) > 1 or (has_peft and "kohya" in spellings):
+        raise ArgumentError(
+            f"the adapters name their modules in different ways, such as that of "
+            f"{next(iter(spellings.values()))}, which only a base model can match. "
+            "Bake them into their base with lora instead"
+        )
+
+
+def _spelling(module: str) -> str:
+    return "kohya" if is_kohya(module) else found[0] if (found := COMPONENT.match(module)) else ""
+
+
 def _component(weighted: Weighted) -> str:
     """The `unet.` or the like that starts a diffusers file's names, and that PEFT's do without."""
     found = {
-        re.match(r"((unet|transformer|text_encoder(_\d)?)\.)?", name)[0]  # type: ignore[index]
+        _spelling(name)
         for adapter, _ in weighted
-        for name, module in adapter.modules.items()
-        if not module.a.startswith(PEFT_PREFIX)
+        if not _is_pefts(adapter)
+        for name in adapter.modules
     } - {""}
     if len(found) > 1:
         raise ArgumentError(
@@ -109,27 +170,21 @@ def _relative(lost: float, whole: float) -> float:
     return math.sqrt(lost / whole) if whole else 0.0
 
 
-def _concatenated(name: str, holders: Weighted) -> tuple[torch.Tensor, torch.Tensor]:
+def _concatenated(
+    holders: Sequence[tuple[Adapter, str, float]],
+) -> tuple[torch.Tensor, torch.Tensor]:
     """B and A in fp64, with each weight and scale folded into B."""
     import torch
 
     lefts, rights, forms = [], [], set()
-    for adapter, weight in holders:
-        module = adapter.modules[name]
-        if is_kohya(name) or module.bias:
-            kind = (
-                "lora_bias" if module.bias else "kohya's names, which only a base model can decode"
-            )
-            raise ArgumentError(
-                f"{adapter.label} uses {kind}. Bake it into its base with lora instead"
-            )
-        a, b = adapter.catalog.tensor(module.a), adapter.catalog.tensor(module.b)
+    for adapter, name, weight in holders:
+        a, b = adapter.tensor(name, "a"), adapter.tensor(name, "b")
         lefts.append(
             torch.from_numpy(to_numpy(b, dtypes.F64)).flatten(1)
             * (weight * scale_of(adapter, name))
         )
         rights.append(torch.from_numpy(to_numpy(a, dtypes.F64)).flatten(1))
-        forms.add((b.shape[0], a.shape[1:], module.embedding))
+        forms.add((b.shape[0], a.shape[1:], adapter.modules[name].is_embedding))
         if not (lefts[-1].isfinite().all() and rights[-1].isfinite().all()):
             raise NonFiniteError(f"{adapter.label} holds NaN or infinity in {name!r}", name)
     if len(forms) > 1:
@@ -154,21 +209,27 @@ def _truncated(
 
 
 def _named(
-    name: str, component: str, holders: Weighted, b: torch.Tensor, a: torch.Tensor
+    in_peft: str | None, adapter: Adapter, name: str, b: torch.Tensor, a: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    adapter = holders[0][0]
-    module = adapter.modules[name]
-    old_a, old_b = adapter.catalog.tensor(module.a), adapter.catalog.tensor(module.b)
+    """As PEFT names the factors of the module `in_peft`; or else as the adapter named its own."""
+    import torch
+
+    module, old_a, old_b = (
+        adapter.modules[name],
+        adapter.tensor(name, "a"),
+        adapter.tensor(name, "b"),
+    )
     dtype = (dtypes.F64 if old_a.dtype is dtypes.F64 else dtypes.F32).to_torch()
-    pattern = "lora_embedding_{}" if module.embedding else "lora_{}.weight"
-    return {
-        f"{PEFT_PREFIX}{name.removeprefix(component)}.{pattern.format('A')}": a.reshape(
-            len(a), *old_a.shape[1:]
-        ).to(dtype),
-        f"{PEFT_PREFIX}{name.removeprefix(component)}.{pattern.format('B')}": b.reshape(
-            *b.shape, *old_b.shape[2:]
-        ).to(dtype),
+    names = dict(module.parts)
+    if in_peft is not None:
+        pattern = "lora_embedding_{}" if module.is_embedding else "lora_{}.weight"
+        names = {side: f"{PEFT_PREFIX}{in_peft}.{pattern.format(side.upper())}" for side in "ab"}
+    tensors = {
+        "a": a.reshape(len(a), *old_a.shape[1:]),
+        "b": b.reshape(*b.shape, *old_b.shape[2:]),
+        "alpha": torch.tensor(len(a)),
     }
+    return {own: tensors[part].to(dtype) for part, own in names.items()}
 
 
 def _replacements(weighted: Weighted) -> dict[str, torch.Tensor]:

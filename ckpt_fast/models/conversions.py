@@ -49,7 +49,9 @@ class Conversion(NamedTuple):
         """The catalog as it would be saved. No bytes move."""
         names = self.saved_names(catalog.names)
         parts = [self.parts.get(name) for name in names]
-        tensors = [_stored(p, catalog) if p else catalog.tensor(n) for n, p in zip(names, parts)]
+        tensors = [
+            stored_part(p, catalog) if p else catalog.tensor(n) for n, p in zip(names, parts)
+        ]
         # A tensor with two names gives the same parts under both.
         owners = (
             (*map(catalog.owner, part.sources), part.runs.starts.tobytes(), part.strides)
@@ -116,7 +118,7 @@ def _scatter(shape: Shape, parts: list[Part], read: Any, strict: bool) -> torch.
     return whole
 
 
-def _stored(part: Part, catalog: Catalog) -> Stored:
+def stored_part(part: Part, catalog: Catalog) -> Stored:
     sources = [*map(catalog.tensor, part.sources)]
     if part.strides is None:
         return gather(sources, part.runs, part.shape)

@@ -11,6 +11,7 @@ from ckpt_fast.formats import side_files
 from ckpt_fast.formats.directories import matches
 from ckpt_fast.models import configs, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.models.conflicts import chat_template
 from ckpt_fast.storage.files import encode_json
 
 _GENERATION = "generation_config.json"
@@ -38,6 +39,22 @@ def with_tokenizer(model: Checkpoint, source: Checkpoint) -> Checkpoint:
         result, lambda own: {**configs.without(own, *names), **generating}, _GENERATION
     )
     return _stopping_at(result, _stops(source))
+
+
+def with_files_of(model: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    """With the tokenizer's files and the generation settings that lie beside an adapter."""
+    files: dict[str, bytes | Path | None] = {**tokenizer_files(adapter)}
+    own_template = chat_template(model)
+    if any(matches(name, side_files.VOCABULARIES) for name in files):
+        files = {**dict.fromkeys(tokenizer_files(model)), **files}
+    if generation := adapter.origin.side_file(_GENERATION):
+        files[_GENERATION] = generation
+    model = model.with_files(files)
+    # An older file of the base's must neither hide the adapter's template nor be lost for want of one.
+    template = chat_template(adapter) or own_template
+    if template != chat_template(model):
+        model = with_chat_template(model, template, ())
+    return _stopping_at(model, _stops(model))
 
 
 def stated_ids(model: Checkpoint) -> dict[str, int]:

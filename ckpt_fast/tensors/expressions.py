@@ -118,6 +118,7 @@ class LowRank(Derivation):
     """B @ A, or its transpose."""
 
     transposed: bool
+    columns: tuple[int, int] = (0, 1)  # the first of B's that count, and the step to the next
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,208 @@
+"""What one adapter does to each tensor of a base."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckpt_fast import dtypes
+from ckpt_fast.errors import ArgumentError, MismatchError
+from ckpt_fast.formats.adapter_configs import changed_base
+from ckpt_fast.formats.adapters import Adapter
+from ckpt_fast.methods import adapter_bases
+from ckpt_fast.methods.adapter_deltas import RECOMPUTABLE_STARTS, Delta
+from ckpt_fast.methods.adapter_inputs import scale_of
+from ckpt_fast.methods.adapter_names import locate
+from ckpt_fast.methods.adapter_parameters import ParameterDelta, parameter_deltas
+from ckpt_fast.models import ties
+from ckpt_fast.models.checkpoint import Checkpoint
+from ckpt_fast.models.layers import layer_of
+from ckpt_fast.tensors.catalog import Stored
+from ckpt_fast.tensors.expressions import Called, LowRank
+
+_CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
+
+
+class Change(NamedTuple):
+    row: int
+    tensor: Stored
+    weight: float
+    replaces: bool  # the change is then `tensor` minus the base's own
+    keeps_tie: bool = False  # a head that is tied to this embedding changes with it
+
+
+def changes_of(
+    adapter: Adapter, strength: float, model: Checkpoint, residual: bool
+) -> list[Change]:
+    deltas = parameter_deltas(adapter, model)
+    if deltas and changed_base(adapter.config) and not residual:
+        raise _needs_residual(adapter, changed_base(adapter.config))
+    placed = {own.module for own in deltas}
+    adapter = replace(
+        adapter, modules={k: own for k, own in adapter.modules.items() if k not in placed}
+    )
+    return _Changes(adapter, model, residual, deltas).all(strength)
+
+
+def _needs_residual(adapter: Adapter, start: str | None) -> ArgumentError:
+    return ArgumentError(
+        f"{adapter.label} was initialised with {start}, which changed the base in a way that cannot be "
+        "worked out again. Give the base as that left it, and pass residual=True (--residual)"
+    )
+
+
+def _stack(name: str) -> str:
+    return layer.stack if (layer := layer_of(name)) else ""
+
+
+class _Changes:
+    def __init__(
+        self, adapter: Adapter, model: Checkpoint, residual: bool, deltas: list[ParameterDelta]
+    ) -> None:
+        self._parameter_deltas = deltas
+        self._adapter, self._model, self._base, self._residual = (
+            adapter,
+            model,
+            model.catalog,
+            residual,
+        )
+        modules = {name: module.parts.keys() for name, module in adapter.modules.items()}
+        wanted = [
+            f"{name}.weight" for name, parts in modules.items() if parts - {"diff_b", "alpha"}
+        ]
+        wanted += [f"{name}.bias" for name, parts in modules.items() if parts & {"bias", "diff_b"}]
+        wanted, labels = (
+            list(dict.fromkeys([*wanted, *(own.name for own in deltas), *adapter.replacements])),
+            (adapter.label, model.label),
+        )
+        self._rows = locate(wanted, self._base, labels, adapter_bases.is_text(adapter))
+        # GPT-2's Conv1D layers hold their weights transposed, which shows where they are not square.
+        self._conv1d_stacks = {
+            _stack(name)
+            for name, shape in zip(self._base.names, self._base.shapes)
+            if name.endswith("mlp.c_fc.weight") and shape[:1] < shape[1:]
+        }
+
+    def all(self, strength: float) -> list[Change]:
+        adapter, rows = self._adapter, self._rows
+        whole = {
+            rows[name]: Change(rows[name], adapter.catalog.tensor(own), strength, True)
+            for name, own in adapter.replacements.items()
+        }
+        added = [
+            Change(rows[own.name], own.tensor, strength * own.scale, False)
+            for own in self._parameter_deltas
+        ]
+        for name, module in adapter.modules.items():
+            if module.kind != "none":
+                row, scale = rows[f"{name}.weight"], scale_of(adapter, name)
+                tensor, weight = self._delta(
+                    name, whole[row].tensor if row in whole else self._own(row), scale
+                )
+                added.append(Change(row, tensor, strength * weight, False))
+                if "bias" in module.parts:
+                    added.append(
+                        Change(
+                            rows[f"{name}.bias"],
+                            adapter.tensor(name, "bias"),
+                            strength * scale,
+                            False,
+                        )
+                    )
+            for part, target in ("diff", f"{name}.weight"), ("diff_b", f"{name}.bias"):
+                if part in module.parts:
+                    added.append(Change(rows[target], adapter.tensor(name, part), strength, False))
+            if "tokens" in module.parts:
+                row = rows[f"{name}.weight"]
+                table = whole[row].tensor if row in whole else self._own(row)
+                table = adapter_bases.with_trained_tokens(adapter, name, table)
+                whole[row] = Change(row, table, strength, True, keeps_tie=True)
+        if len({change.row for change in added}) < len(added):
+            raise MismatchError(
+                f"{adapter.label} has both factors and a whole difference for one tensor"
+            )
+        for change in (changes := [*added, *whole.values()]):
+            self._check(change)
+        return changes
+
+    def _own(self, row: int) -> Stored:
+        return self._base.tensor(self._base.names[row])
+
+    def _check(self, change: Change) -> None:
+        own, theirs = self._own(change.row), change.tensor
+        floats = own.dtype.kind == theirs.dtype.kind == "float"
+        if theirs.shape != own.shape or not (floats or own.dtype is theirs.dtype):
+            raise MismatchError(
+                f"{self._base.names[change.row]!r} is {own.dtype} {list(own.shape)} in {self._model.label}, "
+                f"but {self._adapter.label} is for {theirs.dtype} {list(theirs.shape)}"
+            )
+
+    def _delta(self, name: str, target: Stored, scale: float) -> tuple[Stored, float]:
+        """A module's delta, and what that is yet to be scaled by."""
+        adapter, module = self._adapter, self._adapter.modules[name]
+        parts = tuple(
+            part for part in module.parts if part not in ("alpha", "bias", "diff", "diff_b")
+        )
+        tensors = [adapter.tensor(name, part) for part in parts]
+        dtype = (
+            dtypes.F64 if any(own.dtype is dtypes.F64 for own in (target, *tensors)) else dtypes.F32
+        )
+        start, transposed = self._start(name, target), self._is_transposed(name, target)
+        if module.is_plain and start is None:
+            a, b = adapter.tensor(name, "a"), adapter.tensor(name, "b")
+            shape = (b.shape[0], math.prod(a.shape[1:]))[:: -1 if transposed else 1]
+            fits = (
+                len(target.shape) >= 2 and (target.shape[0], math.prod(target.shape[1:])) == shape
+            )
+            return LowRank((b, a), target.shape if fits else shape, dtype, transposed).tensor, scale
+        what = f"{name!r} of {adapter.label}"
+        if target.dtype.kind != "float" or len(target.shape) < 2:
+            raise MismatchError(
+                f"{what} is for a float matrix, not {target.dtype} {list(target.shape)}"
+            )
+        if "mlx_magnitude" in parts and transposed:
+            raise ArgumentError(f"{what} is MLX's DoRA on an embedding, which is not supported")
+        delta = Delta(what, module.kind, parts, scale, transposed, start)
+        return Called((target, *tensors), target.shape, dtype, delta).tensor, 1.0
+
+    def _start(self, name: str, target: Stored) -> str | None:
+        start = changed_base(self._adapter.config_of(name))
+        if start is None or self._residual or self._adapter.modules[name].is_embedding:
+            return None
+        if start not in RECOMPUTABLE_STARTS or len(target.shape) != 2:
+            raise _needs_residual(self._adapter, start)
+        return start
+
+    def _is_transposed(self, name: str, target: Stored) -> bool:
+        own = self._base.names[self._rows[f"{name}.weight"]]
+        module = self._adapter.modules[name]
+        if module.is_embedding or (module.kind == "mlx" and ties.is_embedding(own)):
+            return True
+        if len(target.shape) != 2:
+            return False
+        if _CONV1D.search(own) and _stack(own) in self._conv1d_stacks:
+            return True
+        # PEFT saves one fan_in_fan_out for all modules: that of the last one that it wrapped.
+        if not self._adapter.config_of(name).get("fan_in_fan_out"):
+            return False
+        if (shown := self._shows_transposed(name)) is not None:
+            return shown
+        if self._conv1d_stacks:
+            return False
+        others = (other for other in self._adapter.modules if _stack(other) == _stack(name))
+        if len(seen := set(map(self._shows_transposed, others)) - {None}) > 1:
+            raise MismatchError(
+                f"{self._adapter.label} is for both Linear and Conv1D layers, and {own!r} is square, so it "
+                "could be either. Merge it with PEFT"
+            )
+        return seen != {False}
+
+    def _shows_transposed(self, name: str) -> bool | None:
+        """By its shape; None if that cannot tell."""
+        if "b" not in self._adapter.modules[name].parts or self._adapter.modules[name].is_embedding:
+            return None
+        shape = self._base.shapes[self._rows[f"{name}.weight"]]
+        outputs = self._adapter.tensor(name, "b").shape[0]
+        return shape[1] == outputs if len(shape) == 2 and shape[0] != shape[1] else None

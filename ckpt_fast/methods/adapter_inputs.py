@@ -1,0 +1,118 @@
+"""Opens adapters, with what their trainers left beside them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ckpt_fast import dtypes
+from ckpt_fast.arguments import is_list, numbers
+from ckpt_fast.engine.reading import load_tensors, to_numpy
+from ckpt_fast.errors import ArgumentError, FormatError, MismatchError
+from ckpt_fast.formats import directories
+from ckpt_fast.formats.adapters import Adapter, read_adapter
+from ckpt_fast.models import tokenizers, vocabulary
+from ckpt_fast.models.checkpoint import Checkpoint, open_all
+from ckpt_fast.models.conflicts import chat_template
+from ckpt_fast.storage.files import Io
+from ckpt_fast.tensors.catalog import unite
+
+_MLX_FILE = "adapters.safetensors"
+
+
+class Applied(NamedTuple):
+    adapter: Adapter
+    source: Checkpoint
+    weight: float
+
+
+def open_adapters(sources: Any, weights: Any, what: str, io: Io) -> list[Applied]:
+    """Each adapter with its weight, by default 1. A lone adapter or number need not be in a list."""
+    listed = sources if is_list(sources) and not hasattr(sources, "state_dict") else [sources]
+    if any(hasattr(source, "peft_config") for source in listed):
+        raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
+    opened = [_with_trained_tensors(own, io) for own in open_all([*map(_final_file, listed)], io)]
+    values = (
+        [1.0] * len(opened)
+        if weights is None
+        else numbers(weights if is_list(weights) else [weights], what)
+    )
+    if len(values) != len(opened):
+        raise ArgumentError(f"there are {len(opened)} adapters but {len(values)} {what}")
+    return [
+        Applied(read_adapter(c.catalog, c.origin), c, value) for c, value in zip(opened, values)
+    ]
+
+
+def _final_file(source: Any) -> Any:
+    """An MLX adapter's directory holds its checkpoints too."""
+    path = os.path.join(source, _MLX_FILE) if isinstance(source, str | os.PathLike) else ""
+    return path if os.path.isfile(os.path.expanduser(path)) else source
+
+
+def _with_trained_tensors(source: Checkpoint, io: Io) -> Checkpoint:
+    folder = source.origin.directory
+    if folder is None or source.origin.stems.get("") != "adapter_model":
+        return source
+    names = sorted(filter(directories.is_trained_beside_adapter, os.listdir(folder)))
+    more = [Checkpoint(folder / name, io=io) for name in names]
+    files = (*source.origin.files, *(file for own in more for file in own.origin.files))
+    return source.altered(unite([source.catalog, *(own.catalog for own in more)]), files=files)
+
+
+def scale_of(adapter: Adapter, name: str) -> float:
+    if "alpha" not in adapter.modules[name].parts:
+        return adapter.configured_scale(name)
+    alpha, rank = _alpha(adapter, name), adapter.rank(name)
+    # kohya and LyCORIS read an alpha of zero as the rank, and do not scale a LoKr that has none.
+    return alpha / rank if alpha and rank else 1.0
+
+
+def _alpha(adapter: Adapter, name: str) -> float:
+    tensor = adapter.tensor(name, "alpha")
+    if tensor.dtype.kind == "float":
+        values = to_numpy(tensor, dtypes.F64).ravel().tolist()
+    else:
+        own = adapter.modules[name].parts["alpha"]
+        values = load_tensors(adapter.catalog.select([own]))[own].flatten().tolist()
+    if len(values) != 1 or not math.isfinite(values[0]):
+        raise FormatError(f"{adapter.label}: the alpha of {name!r} is not one finite number")
+    return float(values[0])
+
+
+def notes_on_scales(adapter: Adapter) -> list[str]:
+    scaled = [name for name, module in adapter.modules.items() if module.kind != "none"]
+    stated = [name for name in scaled if "alpha" in adapter.modules[name].parts]
+    if stated and not _alpha(adapter, stated[0]):
+        return [
+            f"{adapter.label} has an alpha of 0, which is taken to mean its rank, as kohya takes it"
+        ]
+    if scaled and not stated and not any(map(adapter.configured_scale, scaled)):
+        return [f"{adapter.label} has a lora_alpha of 0, so its factors change nothing, as in PEFT"]
+    return []
+
+
+def with_their_tokenizer(
+    model: Checkpoint, opened: Sequence[Applied]
+) -> tuple[Checkpoint, list[str]]:
+    """With the tokenizer, chat template and stop tokens of the first adapter that has any."""
+    owners = [
+        own.source
+        for own in opened
+        if own.weight and own.source.origin.stems.get("") == "adapter_model"
+    ]
+    if not (owners := [own for own in owners if tokenizers.tokenizer_files(own)]):
+        return model, []
+    for other in owners[1:]:
+        if problem := vocabulary.disagreement(owners[0], other):
+            raise MismatchError(f"{problem}, so they cannot be baked together")
+    # The largest vocabulary has the others' tokens too.
+    owner = max(owners, key=lambda own: len(vocabulary.tokens(own))) if owners[1:] else owners[0]
+    others = [own.label for own in owners if chat_template(own) not in (None, chat_template(owner))]
+    notes = [
+        f"the output takes the chat template of {owner.label}, and not that of {label}"
+        for label in others
+    ]
+    return tokenizers.with_files_of(model, owner), notes
