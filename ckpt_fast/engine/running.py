@@ -23,6 +23,8 @@ from ckpt_fast.tensors.expressions import Called, Gathered, Rounded
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
+# Each stretch costs a few milliseconds of planning, which shows when there is no file to write.
+_LOADED_STRETCH_BYTES = 1 << 30
 _STRETCH_TERMS = 1 << 16
 # A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
 _MATRIX_COPIES = 16
@@ -51,7 +53,7 @@ def execute(
         with device_errors(settings.device):
             return lower(parts, own, settings)
 
-    stretches = list(_stretches(tasks, under, bool(files), calls, settings.memory))
+    stretches = list(_stretches(tasks, under, bool(files), calls, settings))
     # What torch reads or computes must see the caller's stream and modes.
     ahead = str(settings.device) == "cpu" and settings.threads > 1 and _is_native(under)
     try:
@@ -111,7 +113,11 @@ def _narrowed(
 
 
 def _stretches(
-    tasks: Sequence[Task], under: Sequence[Store], reads_files: bool, calls: bool, memory: int
+    tasks: Sequence[Task],
+    under: Sequence[Store],
+    reads_files: bool,
+    calls: bool,
+    settings: Settings,
 ) -> Iterator[Stretch]:
     stages = [store for store in under if type(store) is Plan]
     solves = any(plan.solver for plan in (*stages, *(task.plan for task in tasks)))
@@ -128,9 +134,12 @@ def _stretches(
         written = np.bincount(pieces.turns - first, pieces.counts, count)
         sizes = np.maximum(sizes, 2 * (plan.width + inner_terms) * written)
         matrix = 8 * max(plan.width * bool(plan.solver), inner_width) ** 2
-        each = (plan.width + inner_terms) / _STRETCH_TERMS + _MATRIX_COPIES * matrix / memory
+        each = (
+            plan.width + inner_terms
+        ) / _STRETCH_TERMS + _MATRIX_COPIES * matrix / settings.memory
         load += (written > 0) * each + calls * 4 * written / _STRETCH_BYTES
-    load = np.cumsum(load + (solves and reads_files) * sizes / _STRETCH_BYTES)
+    cached = _STRETCH_BYTES if settings.streaming else _LOADED_STRETCH_BYTES
+    load = np.cumsum(load + (solves and reads_files) * sizes / cached)
     cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]
     done = np.append(0, np.cumsum(sizes)) / max(sizes.sum(), 1)
     for begin, end in itertools.pairwise(cuts):
