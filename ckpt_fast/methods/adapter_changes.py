@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,15 +13,12 @@ from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods import adapter_bases
 from ckpt_fast.methods.adapter_deltas import RECOMPUTABLE_STARTS, Delta
 from ckpt_fast.methods.adapter_inputs import scale_of
-from ckpt_fast.methods.adapter_names import locate
-from ckpt_fast.methods.adapter_parameters import ParameterDelta, parameter_deltas
+from ckpt_fast.methods.adapter_names import conv1d_weights, locate, stack_of
+from ckpt_fast.methods.adapter_parameters import ParameterDelta, parameter_deltas, stored_names
 from ckpt_fast.models import ties
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.models.layers import layer_of
 from ckpt_fast.tensors.catalog import Stored
 from ckpt_fast.tensors.expressions import Called, LowRank
-
-_CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
 
 class Change(NamedTuple):
@@ -53,10 +49,6 @@ def _needs_residual(adapter: Adapter, start: str | None) -> ArgumentError:
     )
 
 
-def _stack(name: str) -> str:
-    return layer.stack if (layer := layer_of(name)) else ""
-
-
 class _Changes:
     def __init__(
         self, adapter: Adapter, model: Checkpoint, residual: bool, deltas: list[ParameterDelta]
@@ -77,13 +69,16 @@ class _Changes:
             list(dict.fromkeys([*wanted, *(own.name for own in deltas), *adapter.replacements])),
             (adapter.label, model.label),
         )
-        self._rows = locate(wanted, self._base, labels, adapter_bases.is_text(adapter))
-        # GPT-2's Conv1D layers hold their weights transposed, which shows where they are not square.
-        self._conv1d_stacks = {
-            _stack(name)
-            for name, shape in zip(self._base.names, self._base.shapes)
-            if name.endswith("mlp.c_fc.weight") and shape[:1] < shape[1:]
-        }
+        is_text = adapter_bases.is_text(adapter)
+        try:
+            self._rows = locate(wanted, self._base, labels, is_text)
+        except MismatchError:
+            # Only now, since importing transformers takes seconds.
+            if not (stored := stored_names(model)):
+                raise
+            rows = locate([stored.get(name, name) for name in wanted], self._base, labels, is_text)
+            self._rows = {name: rows[stored.get(name, name)] for name in wanted}
+        self._conv1d = conv1d_weights(self._base)
 
     def all(self, strength: float) -> list[Change]:
         adapter, rows = self._adapter, self._rows
@@ -182,16 +177,16 @@ class _Changes:
             return True
         if len(target.shape) != 2:
             return False
-        if _CONV1D.search(own) and _stack(own) in self._conv1d_stacks:
+        if own in self._conv1d:
             return True
         # PEFT saves one fan_in_fan_out for all modules: that of the last one that it wrapped.
         if not self._adapter.config_of(name).get("fan_in_fan_out"):
             return False
         if (shown := self._shows_transposed(name)) is not None:
             return shown
-        if self._conv1d_stacks:
+        if self._conv1d:
             return False
-        others = (other for other in self._adapter.modules if _stack(other) == _stack(name))
+        others = (other for other in self._adapter.modules if stack_of(other) == stack_of(name))
         if len(seen := set(map(self._shows_transposed, others)) - {None}) > 1:
             raise MismatchError(
                 f"{self._adapter.label} is for both Linear and Conv1D layers, and {own!r} is square, so it "

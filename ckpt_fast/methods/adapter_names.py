@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ckpt_fast.errors import MismatchError, counted, listing
 from ckpt_fast.models import names, towers
+from ckpt_fast.models.layers import layer_of
 from ckpt_fast.tensors.catalog import Catalog
 
 # kohya joins a module's path with underscores, after a word for the component. These are where the
@@ -30,6 +31,21 @@ _KOHYA = {
 }
 _ANY_DENOISER = re.compile(r"^(diffusion_model|unet|transformer)\.")
 _PREDICTOR = re.compile(r"(^|\.)mtp[._]")
+_CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
+
+
+def stack_of(name: str) -> str:
+    return layer.stack if (layer := layer_of(name)) else ""
+
+
+def conv1d_weights(catalog: Catalog) -> set[str]:
+    """GPT-2's Conv1D layers hold their weights transposed, which shows where they are not square."""
+    stacks = {
+        stack_of(name)
+        for name, shape in zip(catalog.names, catalog.shapes)
+        if name.endswith("mlp.c_fc.weight") and shape[:1] < shape[1:]
+    }
+    return {name for name in catalog.names if _CONV1D.search(name) and stack_of(name) in stacks}
 
 
 def is_kohya(module: str) -> bool:

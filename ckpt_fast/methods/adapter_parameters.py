@@ -38,11 +38,7 @@ def parameter_deltas(adapter: Adapter, model: Checkpoint) -> list[ParameterDelta
             f"{adapter.label} uses target_parameters, which only the architecture can place. The base must "
             "be a model that transformers knows, and transformers must be installed"
         )
-    shapes = {
-        prefix + name: tuple(t.shape)
-        for prefix, own in live
-        for name, t in own.state_dict().items()
-    }
+    shapes = _shapes(live)
     owners: dict[str, list[str]] = {}
     for name in shapes:
         if any(f".{name}".endswith(f".{target}") for target in targets):
@@ -69,6 +65,26 @@ def parameter_deltas(adapter: Adapter, model: Checkpoint) -> list[ParameterDelta
         saved = _as_saved(adapter, module, name, shapes[name], min(own), conversion)
         deltas += [ParameterDelta(module, *entry, scale) for entry in saved.items()]
     return deltas
+
+
+def stored_names(model: Checkpoint) -> dict[str, str]:
+    """For each tensor that transformers merely renames on loading, its name in the files."""
+    live = tracing.model_of(model.config) if model.origin.module is None else []
+    shapes = _shapes(live)
+    return {
+        part.sources[0]: saved
+        for saved, part in _conversion(live, shapes, model).parts.items()
+        if saved in model and len(part.runs.counts) == 1 and not part.strides
+        if part.shape == shapes[part.sources[0]]
+    }
+
+
+def _shapes(live: list[tuple[str, Any]]) -> dict[str, Shape]:
+    return {
+        prefix + name: tuple(t.shape)
+        for prefix, own in live
+        for name, t in own.state_dict().items()
+    }
 
 
 def _ways(adapter: Adapter, module: str, shape: Shape) -> set[bool]:
