@@ -61,6 +61,7 @@ from ckpt_fast.errors import (
     StorageError,
     WorkerError,
 )
+from ckpt_fast.methods.adapter_extraction import extract_lora
 from ckpt_fast.methods.adapter_sums import combine_adapters
 from ckpt_fast.methods.average import average
 from ckpt_fast.methods.curve import Curve
@@ -111,6 +112,7 @@ __all__ = [
     "copy_state",
     "diff",
     "export_top_layers_to_csv",
+    "extract_lora",
     "freeze_parameters",
     "generate_sample_test",
     "get_bnn_meta",

@@ -25,6 +25,7 @@ COMMANDS = {
     "merge": "merging.merge",
     "lora": "merging.lora",
     "combine-adapters": "merging.combine_adapters",
+    "extract-lora": "merging.extract_lora",
     "batch": "merging.batch",
     "inspect": "reporting.inspect",
     "hash": "reporting.hash_",

@@ -8,7 +8,7 @@ import typer
 
 from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
 from ckpt_fast.errors import ArgumentError
-from ckpt_fast.methods import adapter_sums
+from ckpt_fast.methods import adapter_extraction, adapter_sums
 from ckpt_fast.methods.lora import lora as bake
 from ckpt_fast.models.closing import CARD
 from ckpt_fast.models.tokenizers import tokenizer_files
@@ -86,6 +86,22 @@ def combine_adapters(
     """Write the exact weighted sum of LoRA adapters as one adapter."""
     given = None if weights is None else parse_numbers(weights, "--weights")
     writer.write([adapter_sums.combine_adapters(adapters, given, rank=rank, io=io)], [output])
+
+
+@writes
+def extract_lora(
+    writer: Writer,
+    tuned: OneSource,
+    base: OneSource,
+    output: Destination,
+    rank: Annotated[int, typer.Option(help="The most that any module's factors have.")] = 32,
+    seed: Annotated[int, typer.Option(help="For the randomized SVD.")] = 0,
+    key: Key = None,
+    io: IoMode = "auto",
+) -> None:
+    """Write the change from a base to a tuned model as a PEFT adapter."""
+    adapter = adapter_extraction.extract_lora(tuned, base, rank, seed=seed, key=key, io=io)
+    writer.write([adapter], [output])
 
 
 @writes

@@ -159,10 +159,14 @@ def copy_plan(catalog: Catalog, label: str, codes: Ints | None = None) -> Plan:
 
 
 def sum_of(
-    terms: Sequence[Stored], weight: float, dtype: Dtype, name: str, labels: list[str]
+    terms: Sequence[Stored],
+    weight: float | Sequence[float],
+    dtype: Dtype,
+    name: str,
+    labels: list[str],
 ) -> Stored:
-    """Some float tensors of one shape, added up with one weight for all."""
+    """Some float tensors of one shape, added up with a weight for each, or one for all."""
     inputs = [catalog_of([(name, *term)]) for term in terms]
     tensors = replace(inputs[0], dtypes=np.array([dtype.code]))
     plan = line_up(tensors, inputs, [np.zeros(1, np.int64)] * len(terms), labels)
-    return plan.weighted(np.full((1, len(terms)), weight)).catalog().tensor(name)
+    return plan.weighted(np.full((1, len(terms)), weight, float)).catalog().tensor(name)

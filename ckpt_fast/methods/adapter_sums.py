@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +10,7 @@ from ckpt_fast import dtypes
 from ckpt_fast.arguments import whole_number
 from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.engine.reading import first_difference, to_numpy
-from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError, warn
+from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError
 from ckpt_fast.formats.adapter_configs import COMPONENT, CONFIG, PEFT_PREFIX, changed_base
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.formats.sources import Origin
@@ -25,10 +22,10 @@ from ckpt_fast.methods.adapter_inputs import (
     with_their_tokenizer,
 )
 from ckpt_fast.methods.adapter_names import is_kohya
+from ckpt_fast.methods.adapter_outputs import MadeAdapter, unscaled_config
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.linear import blend
 from ckpt_fast.models.checkpoint import Checkpoint, Source
-from ckpt_fast.sinks.results import Blend
 from ckpt_fast.storage.files import Io, encode_json
 
 if TYPE_CHECKING:
@@ -39,20 +36,13 @@ Weighted = Sequence[tuple[Adapter, float]]
 _INHERITED = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "bias")
 
 
-class CombinedAdapter(Blend):
-    """`error` is the relative Frobenius error of the truncated deltas; `errors` is each module's."""
-
-    error: float
-    errors: dict[str, float]
-
-
 def combine_adapters(
     adapters: Sequence[Source],
     weights: Sequence[float] | None = None,
     *,
     rank: int | None = None,
     io: Io = "auto",
-) -> CombinedAdapter:
+) -> MadeAdapter:
     """An adapter whose delta is the weighted sum of the adapters' deltas. Weights default to 1.
 
     Factors are concatenated, so ranks add up, unless `rank` truncates the result by SVD.
@@ -91,20 +81,10 @@ def combine_adapters(
         [weight for _, _, weight in opened],
     )
     recipe = {"method": "combine_adapters", "inputs": names, "weights": given, "rank": limit}
-    result = CombinedAdapter(
+    result = MadeAdapter(
         copy_plan(catalog, "the adapter").catalog(), model, recipe, announced(notes)
     )
-    result.errors = {name: _relative(*energies.get(name, (0, 0))) for name in ranks}
-    result.error = _relative(
-        sum(e[0] for e in energies.values()), sum(e[1] for e in energies.values())
-    )
-    if result.error:
-        worst = max(result.errors, key=result.errors.__getitem__)
-        result.notes.append(
-            f"truncating to rank {limit} gives a relative error of {result.error:.3g}; the worst "
-            f"module, at {result.errors[worst]:.3g}, is {worst!r}"
-        )
-        warn(result.notes[-1])
+    result._record({name: energies.get(name, (0, 0)) for name in ranks}, limit)
     return result
 
 
@@ -164,10 +144,6 @@ def _component(weighted: Weighted) -> str:
             "them into their pipeline with lora instead"
         )
     return found.pop() if found else ""
-
-
-def _relative(lost: float, whole: float) -> float:
-    return math.sqrt(lost / whole) if whole else 0.0
 
 
 def _concatenated(
@@ -263,21 +239,13 @@ def _replacements(weighted: Weighted) -> dict[str, torch.Tensor]:
 
 
 def _config(adapters: Sequence[Adapter], ranks: dict[str, int]) -> dict[str, Any]:
-    """Every alpha equals its rank, since the scales are already in B."""
-    usual = Counter(ranks.values()).most_common(1)[0][0]
-    unusual = {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != usual}
     configs = [adapter.config for adapter in adapters]
     saved = sorted({name for config in configs for name in config.get("modules_to_save") or ()})
     flags = ("fan_in_fan_out", "ensure_weight_tying")
     return {
-        "peft_type": "LORA",
+        **unscaled_config(ranks),
         **{key: configs[0][key] for key in _INHERITED if key in configs[0]},
         **{flag: True for flag in flags if any(config.get(flag) for config in configs)},
-        "inference_mode": True,
-        "r": usual,
-        "lora_alpha": usual,
-        "rank_pattern": unusual,
-        "alpha_pattern": unusual,
         "target_modules": sorted(ranks),
         "modules_to_save": saved or None,
     }
