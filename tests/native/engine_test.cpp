@@ -112,9 +112,14 @@ unsigned long long measure(Case data, const Kernels& kernels) {
   survey.gram_by_column(row, rows % 2, by_column.data());
   survey.softmaxes(row, softmaxes.data());
   for (const auto* own : {&by_row, &by_column}) sums.insert(sums.end(), own->begin(), own->end());
-  // Two of them take the library's logarithm, whose last bit may vary.
-  for (const auto& own : softmaxes)
-    sums.insert(sums.end(), {float(own.base), float(own.model), own.delta});
+  // The last bit of the library's logarithm may vary. These stay floats, since GCC 12 drops a cast
+  // to float and back when it vectorizes one.
+  std::vector<float> logarithms;
+  for (const auto& own : softmaxes) {
+    sums.push_back(own.delta);
+    for (const double value : {own.base, own.model})
+      logarithms.push_back(std::isnan(value) ? -1 : value);
+  }
   job.inputs = 1;
   Summary summary;
   survey.summarize(&summary);
@@ -125,6 +130,7 @@ unsigned long long measure(Case data, const Kernels& kernels) {
 
   Digest digest;
   digest.add(sums);
+  digest.add(logarithms);
   digest.add(bins);
   digest.add(above);
   digest.add(cuts);
