@@ -62,6 +62,34 @@ def test_peft_and_baking_both_give_the_tuned_model_back(kind, tmp_path):
     assert load_causal(out).config.tie_word_embeddings == model.config.tie_word_embeddings
 
 
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("T5ForConditionalGeneration", {"num_decoder_layers": 1, "d_kv": 8, "d_ff": 48}),
+        ("BertForMaskedLM", {"intermediate_size": 48}),
+        ("MambaForCausalLM", {}),
+    ],
+)
+def test_models_that_tie_more_than_a_head_or_read_weights_directly(kind, sizes, tmp_path):
+    import transformers
+
+    base, tuned, adapter, out = (tmp_path / name for name in ("base", "tuned", "adapter", "out"))
+    kind, ids = getattr(transformers, kind), torch.arange(3, 12)[None]
+    torch.manual_seed(0)
+    (model := kind(kind.config_class(**SIZES, **sizes)).eval()).save_pretrained(base)
+    (changed := tuned_from(model)).save_pretrained(tuned)
+    cf.extract_lora(tuned, base).save(adapter)
+    cf.lora(base, adapter).save(out)
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if "d_kv" in sizes else {})}
+    for other in (loaded_by_peft(model, adapter), kind.from_pretrained(out)):
+        torch.testing.assert_close(
+            other(**inputs).logits, changed(**inputs).logits, atol=1e-4, rtol=1e-4
+        )
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpt_fast.dtypes import Ints
 from ckpt_fast.engine.plan import sum_of
+from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import FormatError, MismatchError
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods.adapter_names import find
@@ -28,6 +29,21 @@ def is_text(adapter: Adapter) -> bool:
 def prepared(model: Checkpoint, adapter: Adapter) -> Checkpoint:
     """What is added has the adapter's values, so any strength gives those."""
     return _resized(_with_classifier(model, adapter), adapter) if adapter.replacements else model
+
+
+def without_second_names(adapter: Adapter, model: Checkpoint) -> Adapter:
+    """Less its copies of a tied tensor under names that the base's files leave out."""
+    whole = {name: adapter.catalog.select([own]) for name, own in adapter.replacements.items()}
+    wanted = [name for name in whole if vocabulary.has_token_name(name)]
+    placed = find(wanted, model.catalog, (adapter.label, model.label), is_text(adapter))
+    shapes = {name: whole[name].shapes[0] for name in wanted}
+    copies = {
+        name
+        for name, twin in ties.second_places(shapes, {name: name for name in placed}).items()
+        if first_difference(whole[name], whole[twin]) is None
+    }
+    kept = {name: own for name, own in adapter.replacements.items() if name not in copies}
+    return replace(adapter, replacements=kept)
 
 
 def _with_classifier(model: Checkpoint, adapter: Adapter) -> Checkpoint:

@@ -32,6 +32,7 @@ class Change(NamedTuple):
 def changes_of(
     adapter: Adapter, strength: float, model: Checkpoint, residual: bool
 ) -> list[Change]:
+    adapter = adapter_bases.without_second_names(adapter, model)
     deltas = parameter_deltas(adapter, model)
     if deltas and changed_base(adapter.config) and not residual:
         raise _needs_residual(adapter, changed_base(adapter.config))

@@ -23,7 +23,7 @@ from ckpt_fast.methods.adapter_outputs import MadeAdapter, unscaled_config
 from ckpt_fast.methods.adapter_targets import Pair, as_peft_sees, differs
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.low_rank import Factors, factors_of
-from ckpt_fast.models import conflicts, opening, tokenizers
+from ckpt_fast.models import conflicts, opening, ties, tokenizers
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.storage.files import Io, encode_json
 from ckpt_fast.tensors.catalog import Catalog, catalog_of, unite
@@ -149,7 +149,8 @@ def _laid_out(
         "modules_to_save": sorted(saved) or None,
         "bias": "lora_only" if has_biases else "none",
         "fan_in_fan_out": any(pair.targets[f"{name}.weight"].transposed for name in modules),
-        "ensure_weight_tying": bool(tied),
+        # PEFT makes a linear layer of every tied module, which suits only a head.
+        "ensure_weight_tying": len(tied) == 1 and ties.is_head(tied[0]),
     }
 
 

@@ -102,8 +102,13 @@ def _renamed(
 def _targets_in(root: Any) -> Iterator[tuple[str, Target]]:
     from torch import nn
 
-    # torch's attention reads the weight of its output layer, and never calls that layer.
-    uncalled = {own.out_proj for own in root.modules() if isinstance(own, nn.MultiheadAttention)}
+    # These read the weights of some of their layers, and never call them.
+    uncalled = {
+        getattr(own, name, None)
+        for own in root.modules()
+        if isinstance(own, nn.MultiheadAttention) or type(own).__name__.endswith("Mixer")
+        for name in ("out_proj", "dt_proj")
+    }
     for name, module in root.named_modules():
         if not name or module in uncalled:
             continue
