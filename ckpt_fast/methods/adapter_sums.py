@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from ckpt_fast.methods.adapter_names import is_kohya
 from ckpt_fast.methods.adapter_outputs import MadeAdapter, unscaled_config
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.linear import blend
+from ckpt_fast.models import vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.storage.files import Io, encode_json
 
@@ -60,7 +62,8 @@ def combine_adapters(
         for name in adapter.modules:
             own = name if _is_pefts(adapter) else name.removeprefix(component)
             holders.setdefault(own, []).append((adapter, name, weight))
-    tensors, ranks, energies = _replacements(weighted), {}, {}
+    _check_overlaps([adapter for adapter, _ in weighted], holders)
+    tensors, ranks, energies = _replacements(weighted, holders), {}, {}
     for name, own_holders in holders.items():
         b, a = _concatenated(own_holders)
         if limit is not None:
@@ -104,6 +107,10 @@ def _check_kinds(weighted: Weighted) -> None:
                 f"{adapter.label} uses target_parameters. Bake it with lora instead"
             )
         for module in adapter.modules.values():
+            if ".base_layer." in module.parts.get("a", ""):
+                raise ArgumentError(
+                    f"{adapter.label} adapts torch's MultiheadAttention. Bake it with lora instead"
+                )
             if odd := sorted(module.parts.keys() - {"a", "b", "alpha"}):
                 raise ArgumentError(
                     f"{adapter.label} holds {module.parts[odd[0]]!r}, but only plain LoRA factors can be "
@@ -124,6 +131,30 @@ def _check_kinds(weighted: Weighted) -> None:
             f"{next(iter(spellings.values()))}, which only a base model can match. "
             "Bake them into their base with lora instead"
         )
+
+
+def _check_overlaps(adapters: Sequence[Adapter], modules: Collection[str]) -> None:
+    """What one PEFT adapter cannot express."""
+    saved = tuple(name for own in adapters for name in own.config.get("modules_to_save") or ())
+    for name in modules:
+        if any(name[: end.start()].endswith(saved) for end in re.finditer(r"\.|$", name)):
+            raise ArgumentError(
+                f"{name!r} has factors in one adapter, and is trained whole in another. "
+                "Bake them into their base with lora instead"
+            )
+    if len(_tyings(adapters)) > 1:
+        raise ArgumentError(
+            "the adapters change an embedding or head, and differ in ensure_weight_tying. "
+            "Bake them into their base with lora instead"
+        )
+
+
+def _tyings(adapters: Sequence[Adapter]) -> set[bool]:
+    return {
+        bool(own.config.get("ensure_weight_tying"))
+        for own in adapters
+        if any(map(vocabulary.has_token_name, [*own.modules, *own.replacements]))
+    }
 
 
 def _spelling(module: str) -> str:
@@ -200,15 +231,17 @@ def _named(
     if in_peft is not None:
         pattern = "lora_embedding_{}" if module.is_embedding else "lora_{}.weight"
         names = {side: f"{PEFT_PREFIX}{in_peft}.{pattern.format(side.upper())}" for side in "ab"}
+    # diffusers gives all of a kohya file's modules one alpha, whatever their ranks.
+    b = b * len(a) if "alpha" in names else b
     tensors = {
         "a": a.reshape(len(a), *old_a.shape[1:]),
         "b": b.reshape(*b.shape, *old_b.shape[2:]),
-        "alpha": torch.tensor(len(a)),
+        "alpha": torch.tensor(1),
     }
     return {own: tensors[part].to(dtype) for part, own in names.items()}
 
 
-def _replacements(weighted: Weighted) -> dict[str, torch.Tensor]:
+def _replacements(weighted: Weighted, adapted: Collection[str]) -> dict[str, torch.Tensor]:
     """Whole tensors are deltas from a base that is not here; it cancels if their weights sum to one."""
     tensors = {}
     for name in dict.fromkeys(name for adapter, _ in weighted for name in adapter.replacements):
@@ -216,6 +249,9 @@ def _replacements(weighted: Weighted) -> dict[str, torch.Tensor]:
             (adapter, weight) for adapter, weight in weighted if name in adapter.replacements
         ]
         own_name = holders[0][0].replacements[name]
+        owner, _, leaf = name.rpartition(".")
+        if owner in adapted and own_name.startswith(PEFT_PREFIX):
+            own_name = f"{PEFT_PREFIX}{owner}.base_layer.{leaf}"
         parts = [
             a.catalog.take([a.catalog.rows[a.replacements[name]]], [own_name]) for a, _ in holders
         ]
@@ -241,11 +277,11 @@ def _replacements(weighted: Weighted) -> dict[str, torch.Tensor]:
 def _config(adapters: Sequence[Adapter], ranks: dict[str, int]) -> dict[str, Any]:
     configs = [adapter.config for adapter in adapters]
     saved = sorted({name for config in configs for name in config.get("modules_to_save") or ()})
-    flags = ("fan_in_fan_out", "ensure_weight_tying")
     return {
         **unscaled_config(ranks),
         **{key: configs[0][key] for key in _INHERITED if key in configs[0]},
-        **{flag: True for flag in flags if any(config.get(flag) for config in configs)},
+        "fan_in_fan_out": any(config.get("fan_in_fan_out") for config in configs),
+        "ensure_weight_tying": any(_tyings(adapters)),
         "target_modules": sorted(ranks),
         "modules_to_save": saved or None,
     }
