@@ -64,12 +64,21 @@ def read_configs(catalog: Catalog, origin: Origin, is_mlx: bool) -> dict[str, Co
     else:
         found = _header_configs(catalog, origin.label)
     if not found and catalog.names[:1] and catalog.names[0].startswith(PEFT_PREFIX):
-        warn(
-            f"{origin.label} has PEFT's names but no {CONFIG}, so its alpha is taken to equal its rank"
-        )
+        if (path := _config_beside(origin)) is None:
+            warn(
+                f"{origin.label} has PEFT's names but no {CONFIG}, so its alpha is taken to equal its rank"
+            )
+        else:
+            warn(f"the settings of {origin.label} are taken from the {CONFIG} beside it")
+            found = {"": read_json_object(path)}
     for config in found.values():
         _check(config, origin.label)
     return found
+
+
+def _config_beside(origin: Origin) -> Path | None:
+    paths = (Path(file.path).with_name(CONFIG) for file in origin.files[:1])
+    return next(filter(Path.is_file, paths), None)
 
 
 def _missing(folder: object) -> MissingFileError:
@@ -78,9 +87,8 @@ def _missing(folder: object) -> MissingFileError:
 
 def _mlx_config(origin: Origin) -> Config:
     """It lies beside the adapter and each of its checkpoints, and has the trainer's settings too."""
-    path = Path(origin.files[0].path).with_name(CONFIG) if origin.files else None
-    if path is None or not path.is_file():
-        raise _missing(path.parent if path else origin.label)
+    if (path := _config_beside(origin)) is None:
+        raise _missing(Path(origin.files[0].path).parent if origin.files else origin.label)
     settings = read_json_object(path).get("lora_parameters")
     if not isinstance(settings, dict) or "scale" not in settings:
         raise FormatError(f"{path} has no lora_parameters with a scale")

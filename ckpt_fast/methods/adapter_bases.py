@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from ckpt_fast.dtypes import Ints
 from ckpt_fast.engine.plan import sum_of
 from ckpt_fast.engine.reading import first_difference
-from ckpt_fast.errors import FormatError, MismatchError
+from ckpt_fast.errors import ArgumentError, FormatError, MismatchError
 from ckpt_fast.formats.adapters import Adapter
+from ckpt_fast.methods.adapter_inputs import Applied
 from ckpt_fast.methods.adapter_names import find
 from ckpt_fast.models import configs, ties, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
@@ -26,16 +28,38 @@ def is_text(adapter: Adapter) -> bool:
     return adapter.config.get("task_type") == "CAUSAL_LM"
 
 
-def prepared(model: Checkpoint, adapter: Adapter) -> Checkpoint:
+def prepared(model: Checkpoint, opened: Sequence[Applied]) -> Checkpoint:
     """What is added has the adapter's values, so any strength gives those."""
-    return _resized(_with_classifier(model, adapter), adapter) if adapter.replacements else model
+    adding = [own for own in opened if own.weight and _adds(model, own.adapter)]
+    if len(adding) > 1 and abs(sum(own.weight for own in adding) - 1) > 1e-9:
+        raise ArgumentError(
+            f"{adding[0].adapter.label} and {adding[1].adapter.label} both add tokens or a head, for "
+            f"which {model.label} has no values to start from, so their strengths must sum to 1"
+        )
+    for own in sorted(opened, key=lambda own: not own.weight):
+        model = _resized(_with_classifier(model, own.adapter), own.adapter)
+    return model
+
+
+def _adds(model: Checkpoint, adapter: Adapter) -> bool:
+    sizes = [vocabulary.size(own.catalog) or 0 for own in (_resized(model, adapter), model)]
+    return sizes[0] > sizes[1] or _with_classifier(model, adapter) is not model
+
+
+def with_head(model: Checkpoint) -> Checkpoint:
+    """With the tied head that a language model leaves out, whether or not it is multimodal."""
+    config = model.config
+    generates = re.search("ForConditionalGeneration|LMHeadModel", str(config.get("architectures")))
+    lacks = ties.says_tied(config) and not ties.head_name(model.catalog)
+    named = generates and lacks and ties.can_untie(config)
+    return ties.with_head(model, "lm_head.weight" if named else None)
 
 
 def without_second_names(adapter: Adapter, model: Checkpoint) -> Adapter:
     """Less its copies of a tied tensor under names that the base's files leave out."""
     whole = {name: adapter.catalog.select([own]) for name, own in adapter.replacements.items()}
     wanted = [name for name in whole if vocabulary.has_token_name(name)]
-    placed = find(wanted, model.catalog, (adapter.label, model.label), is_text(adapter))
+    placed = _rows_of(wanted, model, adapter)
     shapes = {name: whole[name].shapes[0] for name in wanted}
     copies = {
         name
@@ -44,6 +68,15 @@ def without_second_names(adapter: Adapter, model: Checkpoint) -> Adapter:
     }
     kept = {name: own for name, own in adapter.replacements.items() if name not in copies}
     return replace(adapter, replacements=kept)
+
+
+def _rows_of(wanted: list[str], model: Checkpoint, adapter: Adapter) -> dict[str, int]:
+    """All the adapter's names together show how its layout lies in the base's."""
+    if not wanted:
+        return {}
+    every = dict.fromkeys([*wanted, *(f"{name}.weight" for name in adapter.modules)])
+    found = find(list(every), model.catalog, (adapter.label, model.label), is_text(adapter))
+    return {name: found[name] for name in wanted if name in found}
 
 
 def _with_classifier(model: Checkpoint, adapter: Adapter) -> Checkpoint:
@@ -76,7 +109,7 @@ def _resized(model: Checkpoint, adapter: Adapter) -> Checkpoint:
     catalog, size = model.catalog, vocabulary.size(model.catalog)
     wanted = [name for name in adapter.replacements if vocabulary.has_token_name(name)]
     tensors = {}
-    for name, row in find(wanted, catalog, (adapter.label, model.label), is_text(adapter)).items():
+    for name, row in _rows_of(wanted, model, adapter).items():
         own, theirs = (
             catalog.tensor(catalog.names[row]),
             adapter.catalog.tensor(adapter.replacements[name]),
@@ -101,6 +134,7 @@ def _resized(model: Checkpoint, adapter: Adapter) -> Checkpoint:
         for n in model
         if n not in tensors and vocabulary.has_token_name(n) and catalog.shape(n)[:1] == (size,)
     ]
+    stale += [name for name in model if name.endswith("final_logits_bias")]
     if stale or count > 1:
         raise MismatchError(
             f"{adapter.label} was trained with another vocabulary size than the {size:,} of {model.label}, "

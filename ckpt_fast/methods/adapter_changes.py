@@ -94,9 +94,11 @@ class _Changes:
         for name, module in adapter.modules.items():
             if module.kind != "none":
                 row, scale = rows[f"{name}.weight"], scale_of(adapter, name)
-                tensor, weight = self._delta(
-                    name, whole[row].tensor if row in whole else self._own(row), scale
-                )
+                target = whole[row].tensor if row in whole else self._own(row)
+                start = self._start(name, target)
+                # A weight that PEFT saved is already as the initialisation left it.
+                start = None if row in whole else start
+                tensor, weight = self._delta(name, target, scale, start)
                 added.append(Change(row, tensor, strength * weight, False))
                 if "bias" in module.parts:
                     added.append(
@@ -107,9 +109,9 @@ class _Changes:
                             False,
                         )
                     )
-            for part, target in ("diff", f"{name}.weight"), ("diff_b", f"{name}.bias"):
+            for part, changed in ("diff", f"{name}.weight"), ("diff_b", f"{name}.bias"):
                 if part in module.parts:
-                    added.append(Change(rows[target], adapter.tensor(name, part), strength, False))
+                    added.append(Change(rows[changed], adapter.tensor(name, part), strength, False))
             if "tokens" in module.parts:
                 row = rows[f"{name}.weight"]
                 table = whole[row].tensor if row in whole else self._own(row)
@@ -135,7 +137,9 @@ class _Changes:
                 f"but {self._adapter.label} is for {theirs.dtype} {list(theirs.shape)}"
             )
 
-    def _delta(self, name: str, target: Stored, scale: float) -> tuple[Stored, float]:
+    def _delta(
+        self, name: str, target: Stored, scale: float, start: str | None
+    ) -> tuple[Stored, float]:
         """A module's delta, and what that is yet to be scaled by."""
         adapter, module = self._adapter, self._adapter.modules[name]
         parts = tuple(
@@ -145,7 +149,7 @@ class _Changes:
         dtype = (
             dtypes.F64 if any(own.dtype is dtypes.F64 for own in (target, *tensors)) else dtypes.F32
         )
-        start, transposed = self._start(name, target), self._is_transposed(name, target)
+        transposed = self._is_transposed(name, target)
         if module.is_plain and start is None:
             a, b = adapter.tensor(name, "a"), adapter.tensor(name, "b")
             shape = (b.shape[0], math.prod(a.shape[1:]))[:: -1 if transposed else 1]
@@ -167,7 +171,9 @@ class _Changes:
         start = changed_base(self._adapter.config_of(name))
         if start is None or self._residual or self._adapter.modules[name].is_embedding:
             return None
-        if start not in RECOMPUTABLE_STARTS or len(target.shape) != 2:
+        # The start of a tied head changed the embedding too.
+        is_tied = self._base.names[self._rows[f"{name}.weight"]] in self._base.ties
+        if start not in RECOMPUTABLE_STARTS or len(target.shape) != 2 or is_tied:
             raise _needs_residual(self._adapter, start)
         return start
 

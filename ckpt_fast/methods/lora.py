@@ -13,8 +13,9 @@ from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Dtype
 from ckpt_fast.engine.plan import Plan, line_up
 from ckpt_fast.engine.reading import read_into
-from ckpt_fast.errors import warn
+from ckpt_fast.errors import ArgumentError, warn
 from ckpt_fast.formats.adapter_configs import changed_base
+from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods import adapter_bases
 from ckpt_fast.methods.adapter_changes import Change, changes_of
 from ckpt_fast.methods.adapter_inputs import (
@@ -50,14 +51,16 @@ def lora(
     opened = open_adapters(adapters, strengths, "strengths", io)
     # An adapter names the modules of a live model, not the tensors that it would save.
     model = opening.opened(Checkpoint(base, key, io=io), as_saved=False)
-    for own in opened:
-        model = adapter_bases.prepared(model, own.adapter)
-    headed = ties.with_head(model)
-    changes = [changes_of(adapter, strength, headed, residual) for adapter, _, strength in opened]
+    model = adapter_bases.prepared(model, opened)
+    headed = adapter_bases.with_head(model)
+    changes = [
+        _under_all_names(changes_of(adapter, strength, headed, residual), headed, adapter)
+        for adapter, _, strength in opened
+    ]
 
     untie, notes = _tying(headed, opened, changes)
     if not untie:
-        changes = [_of_stored_tensors(own, model) for own in changes]
+        changes = [[change for change in own if change.row < len(model)] for own in changes]
     model, more = with_their_tokenizer(headed if untie else model, opened)
     notes += more + [note for own in opened for note in notes_on_scales(own.adapter)]
     notes += [
@@ -89,10 +92,12 @@ def _tying(
     """Whether to untie: unmerged, an adapter on one of two tied tensors leaves the other alone."""
     names = ties.head_name(model.catalog), ties.embedding_name(model.catalog)
     pair = {model.catalog.rows[name] for name in names if name}
-    for (adapter, _, _), own in zip(opened, changes):
+    for (adapter, _, strength), own in zip(opened, changes):
         touched = pair.intersection(change.row for change in own if not change.keeps_tie)
         alike = len(touched) == 2 and adapter.config.get("ensure_weight_tying")
-        if not touched or alike or not ties.says_tied(model.config):
+        # DoRA normalizes an embedding by column, and a head by row.
+        alike = alike and not adapter.config.get("use_dora")
+        if not touched or not strength or alike or not ties.says_tied(model.config):
             continue
         if names[0] is None:
             return False, [f"{adapter.label} adapts the embedding, and so also any head tied to it"]
@@ -102,16 +107,29 @@ def _tying(
     return False, []
 
 
-def _of_stored_tensors(changes: list[Change], model: Checkpoint) -> list[Change]:
-    """Less any to a head that is left out, and with those that a tensor's second name shares."""
+def _under_all_names(changes: list[Change], model: Checkpoint, adapter: Adapter) -> list[Change]:
+    """With the changes that a tied tensor's other names share."""
     catalog = model.catalog
-    kept = {(own.row, own.replaces): own for own in changes if own.row < len(catalog)}
-    for own in [own for own in kept.values() if own.keeps_tie]:
-        twins = (
-            n for n in catalog.names if catalog.owner(n) == catalog.owner(catalog.names[own.row])
-        )
-        kept.update({(catalog.rows[n], True): own._replace(row=catalog.rows[n]) for n in twins})
+    kept = {(own.row, own.replaces): own for own in changes}
+    listed = adapter.config.get("trainable_token_indices")
+    by_module = isinstance(listed, dict) and len(listed) > 1
+    for own in (own for own in changes if own.keeps_tie):
+        owner = catalog.owner(catalog.names[own.row])
+        for row in (catalog.rows[name] for name in catalog.names if catalog.owner(name) == owner):
+            other = kept.setdefault((row, True), own._replace(row=row))
+            if by_module and other.keeps_tie and other.tensor is not own.tensor:
+                raise ArgumentError(
+                    f"{adapter.label} trains tokens of both {owner!r} and a tensor tied to it; "
+                    "merge it with PEFT"
+                )
+            if not other.keeps_tie and not _is_saved_module(adapter, catalog.names[row]):
+                kept[row, True] = own._replace(row=row)
     return list(kept.values())
+
+
+def _is_saved_module(adapter: Adapter, name: str) -> bool:
+    """Whether PEFT trained a copy of it, as against saving the tensor as it was."""
+    return name.removesuffix(".weight").endswith(tuple(adapter.config.get("modules_to_save") or ()))
 
 
 def _plan(model: Checkpoint, changes: list[list[Change]], labels: list[str]) -> Plan:

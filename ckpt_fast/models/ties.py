@@ -68,7 +68,7 @@ def says_tied(config: Config) -> bool:
     return bool(config.get(_TIE_SETTING, default))
 
 
-def _can_untie(config: Config) -> bool:
+def can_untie(config: Config) -> bool:
     """In these models the one setting also ties other tensors, or scales the output."""
     masked = re.search("MaskedLM|PreTraining", str(config.get("architectures")))
     return not masked and not config.get("is_encoder_decoder")
@@ -97,7 +97,7 @@ def settled(model: Checkpoint) -> Checkpoint:
         return model
     head, embedding = head_name(catalog) or "", embedding_name(catalog) or ""
     if first_difference(catalog.select([head]), catalog.select([embedding])) is not None:
-        return _stating(model, False) if says_tied(config) and _can_untie(config) else model
+        return _stating(model, False) if says_tied(config) and can_untie(config) else model
     model = with_head(model.altered(catalog.select(n for n in catalog.names if n != head)), head)
     # A save leaves this head out, so a loader must not be left to its default.
     return _stating(model, True) if says_tied(config) else model
@@ -146,7 +146,7 @@ def true_of(model: Checkpoint, output: Catalog) -> Checkpoint:
         return _stating(model, True) if lost else model
     if not has_own_head(output) or has_own_head(model.catalog):
         return model
-    if not _can_untie(model.config):
+    if not can_untie(model.config):
         raise MismatchError(
             f"the result would have a head that differs from its embedding, but {model.label} is "
             "an encoder-decoder or masked language model, which would not load correctly untied"
