@@ -90,6 +90,7 @@ def test_a_two_gigabyte_tensor(remark, scratch):
     for k, path in enumerate(paths):
         row = cf.Checkpoint(anchors("large")[k])["lm_head.weight"].view(1, -1)
         cf.copy({"w": row.expand(21, -1)}).save(path)
+    read_through(paths)  # or the first method alone would wait for the disk
     found = []
     for method in ("ties", "dare_ties", "breadcrumbs", "della", "sce", "arcee_fusion"):
         count, _, parameters, _ = METHODS[method]
