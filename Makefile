@@ -32,7 +32,7 @@ python-tests: $(VENV)/.dev $(BUILT) peers
 native-tests: $(VENV)/.dev emulators
 	$(BIN)/cmake -S . -B build/native -G Ninja -DREQUIRE_EMULATORS=$(if $(CI),ON,OFF)
 	$(BIN)/cmake --build build/native
-	$(BIN)/ctest --test-dir build/native --output-on-failure
+	$(BIN)/ctest --test-dir build/native --output-on-failure --parallel 2
 
 # The NEON and pre-AVX tests need these. Only CI, as root, installs system packages.
 emulators:
