@@ -17,6 +17,7 @@ Config: TypeAlias = Mapping[str, Any]
 
 CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
+PEFT_WRAPPER = ".base_layer"
 COMPONENT = re.compile(r"(unet|transformer(_\d)?|diffusion_model|text_encoder(_\d)?)\.")
 
 _PACKED = "lora_adapter_metadata"

@@ -16,7 +16,7 @@ from ckpt_fast.errors import ArgumentError, FormatError, MismatchError
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods.adapter_inputs import Applied
 from ckpt_fast.methods.adapter_names import find
-from ckpt_fast.models import configs, ties, vocabulary
+from ckpt_fast.models import configs, ties, tokenizers, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.tensors.catalog import Stored
 from ckpt_fast.tensors.expressions import Runs, gather
@@ -101,7 +101,7 @@ def _with_classifier(model: Checkpoint, adapter: Adapter) -> Checkpoint:
         "id2label": labels,
         "label2id": {label: int(index) for index, label in labels.items()},
     }
-    model = model.altered(body.with_tensors(head)).with_files({"generation_config.json": None})
+    model = model.altered(body.with_tensors(head)).with_files({tokenizers.GENERATION: None})
     return configs.edited(model, lambda config: {**config, **settings})
 
 

@@ -15,7 +15,7 @@ from ckpt_fast.arguments import whole_number
 from ckpt_fast.engine.plan import copy_plan, sum_of
 from ckpt_fast.engine.reading import read_into
 from ckpt_fast.errors import ArgumentError, NonFiniteError, counted, listing
-from ckpt_fast.formats.adapter_configs import CONFIG, PEFT_PREFIX
+from ckpt_fast.formats.adapter_configs import CONFIG, PEFT_PREFIX, PEFT_WRAPPER
 from ckpt_fast.formats.adapters import has_factors
 from ckpt_fast.formats.sources import Origin
 from ckpt_fast.formats.state_dicts import catalog_of_tensors
@@ -30,9 +30,6 @@ from ckpt_fast.tensors.catalog import Catalog, catalog_of, unite
 
 if TYPE_CHECKING:
     import torch
-
-_GENERATION = "generation_config.json"
-_WRAPPER = ".base_layer"
 
 
 def extract_lora(
@@ -65,7 +62,7 @@ def extract_lora(
     catalog, config = _laid_out(pair, factors, whole)
     edits = {
         **tokenizers.tokenizer_files(models[0]),
-        _GENERATION: models[0].origin.side_file(_GENERATION),
+        tokenizers.GENERATION: models[0].origin.side_file(tokenizers.GENERATION),
         CONFIG: encode_json({**config, **_description(models[1])}),
     }
     files = tuple(file for own in models for file in own.origin.files)
@@ -120,7 +117,7 @@ def _laid_out(
     modules, parameters = {}, {}
     # Each parameter of a module wraps the one before it.
     for name, own in reversed(factors.items()):
-        module = _owner(name) + _WRAPPER * wrappers[_owner(name)]
+        module = _owner(name) + PEFT_WRAPPER * wrappers[_owner(name)]
         wrappers[_owner(name)] += 1
         tensors[f"{PEFT_PREFIX}{module}.lora_A.weight"] = own.a
         tensors[f"{PEFT_PREFIX}{module}.lora_B.weight"] = own.b
@@ -130,7 +127,7 @@ def _laid_out(
             modules[module] = len(own.a)
     saved = _modules_to_save(pair.tuned.names, whole, list(wrappers))
     kept = {
-        PEFT_PREFIX + owner + _WRAPPER * wrappers[owner] + name.removeprefix(owner): name
+        PEFT_PREFIX + owner + PEFT_WRAPPER * wrappers[owner] + name.removeprefix(owner): name
         for name in pair.tuned.names
         if (owner := _owner(name)) in saved or name in whole
     }
@@ -171,11 +168,9 @@ def _modules_to_save(
 
 
 def _description(base: Checkpoint) -> dict[str, Any]:
-    [architecture, *_] = base.config.get("architectures") or [""]
-    generates = architecture.endswith(("ForCausalLM", "GPT2LMHeadModel"))
     return {
         "base_model_name_or_path": base.origin.name.removeprefix("hf://").partition("@")[0] or None,
-        "task_type": "CAUSAL_LM" if generates else None,
+        "task_type": "CAUSAL_LM" if ties.is_causal(base.config) else None,
     }
 
 

@@ -11,14 +11,13 @@ import numpy as np
 from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Shape
 from ckpt_fast.errors import ArgumentError, MismatchError
+from ckpt_fast.formats.adapter_configs import PEFT_WRAPPER
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.models import tracing
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conversions import Conversion, stored_part
 from ckpt_fast.tensors.catalog import Stored, catalog_of
 from ckpt_fast.tensors.expressions import LowRank, Runs, gather
-
-_WRAPPER = ".base_layer"
 
 
 class ParameterDelta(NamedTuple):
@@ -48,7 +47,7 @@ def parameter_deltas(adapter: Adapter, model: Checkpoint) -> list[ParameterDelta
         module: names[-1 - depth]
         for owner, names in owners.items()
         for depth in range(len(names))
-        if (module := owner + _WRAPPER * depth) in adapter.modules
+        if (module := owner + PEFT_WRAPPER * depth) in adapter.modules
     }
     ways = {module: _ways(adapter, module, shapes[name]) for module, name in found.items()}
     conversion, deltas = _conversion(live, shapes, model), []

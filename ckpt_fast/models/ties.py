@@ -68,6 +68,10 @@ def says_tied(config: Config) -> bool:
     return bool(config.get(_TIE_SETTING, default))
 
 
+def is_causal(config: Config) -> bool:
+    return re.search("ForCausalLM|GPT2LMHeadModel", str(config.get("architectures"))) is not None
+
+
 def can_untie(config: Config) -> bool:
     """In these models the one setting also ties other tensors, or scales the output."""
     masked = re.search("MaskedLM|PreTraining", str(config.get("architectures")))
@@ -107,8 +111,7 @@ def with_head(model: Checkpoint, name: str | None = None) -> Checkpoint:
     """With a second name for the embedding: by default, the head that a language model leaves out."""
     catalog, config = model.catalog, model.config
     if name is None:
-        generates = re.search("ForCausalLM|GPT2LMHeadModel", str(config.get("architectures")))
-        if not generates or not says_tied(config) or head_name(catalog):
+        if not is_causal(config) or not says_tied(config) or head_name(catalog):
             return model
         name = "lm_head.weight"
     if (embedding := embedding_name(catalog)) is None or name in catalog.rows:

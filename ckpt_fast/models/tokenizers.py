@@ -14,7 +14,7 @@ from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conflicts import chat_template
 from ckpt_fast.storage.files import encode_json
 
-_GENERATION = "generation_config.json"
+GENERATION = "generation_config.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -29,14 +29,14 @@ def tokenizer_files(model: Checkpoint) -> dict[str, bytes | Path]:
 def with_tokenizer(model: Checkpoint, source: Checkpoint) -> Checkpoint:
     """With another model's tokenizer, and the ids of its special tokens."""
     result = model.with_files({**dict.fromkeys(tokenizer_files(model)), **tokenizer_files(source)})
-    stated, generation = configs.text_part(source.config), source.origin.settings(_GENERATION)
+    stated, generation = configs.text_part(source.config), source.origin.settings(GENERATION)
     names = [f"{kind}_token_id" for kind in ("bos", "eos", "pad")]
     ids = {name: stated[name] for name in names if name in stated}
     generating = ids | {name: generation[name] for name in names if name in generation}
     settings = {**_moved_ids(model, source), "pad_token_id": None, **ids}
     result = configs.edited(result, lambda own: configs.with_text_settings(own, settings))
     result = configs.edited(
-        result, lambda own: {**configs.without(own, *names), **generating}, _GENERATION
+        result, lambda own: {**configs.without(own, *names), **generating}, GENERATION
     )
     return _stopping_at(result, _stops(source))
 
@@ -47,8 +47,8 @@ def with_files_of(model: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     own_template = chat_template(model)
     if any(matches(name, side_files.VOCABULARIES) for name in files):
         files = {**dict.fromkeys(tokenizer_files(model)), **files}
-    if generation := adapter.origin.side_file(_GENERATION):
-        files[_GENERATION] = generation
+    if generation := adapter.origin.side_file(GENERATION):
+        files[GENERATION] = generation
     model = model.with_files(files)
     # An older file of the base's must neither hide the adapter's template nor be lost for want of one.
     template = chat_template(adapter) or own_template
@@ -170,7 +170,7 @@ def with_chat_template(model: Checkpoint, template: Any, stops: Sequence[str]) -
 
 def _stated_stops(model: Checkpoint) -> list[int]:
     """What ends generation. The generation config, where there is one, overrides the model's."""
-    stops = (model.origin.settings(_GENERATION) or configs.text_part(model.config)).get(
+    stops = (model.origin.settings(GENERATION) or configs.text_part(model.config)).get(
         "eos_token_id"
     )
     return stops if isinstance(stops, list) else [] if stops is None else [stops]
@@ -195,5 +195,5 @@ def _stopping_at(model: Checkpoint, more: list[int]) -> Checkpoint:
         for key, value in config.items()
         if key.endswith(("s_token_id", "start_token_id"))
     }
-    generation = model.origin.settings(_GENERATION) or ids
-    return model.with_files({_GENERATION: encode_json({**generation, "eos_token_id": stops})})
+    generation = model.origin.settings(GENERATION) or ids
+    return model.with_files({GENERATION: encode_json({**generation, "eos_token_id": stops})})
