@@ -48,6 +48,9 @@ FAULT_INPUT_SHIFT: int
 FAULT_ELEMENT_SHIFT: int
 MAX_INPUTS: int
 STATISTICS_BLOCK: int
+PANEL: int
+RANK_MULTIPLE: int
+COLUMN_MULTIPLE: int
 MAX_BINS: int
 LONGEST_DUEL_ROW: int
 IDLE_SECONDS: int
@@ -117,7 +120,11 @@ class Windows:
 
 class GpuTable:
     def __init__(
-        self, table: Table | Window, curve: Spline | None = None, survey: str | None = None
+        self,
+        table: Table | Window,
+        extents: NDArray[Any],
+        curve: Spline | None = None,
+        survey: str | None = None,
     ) -> None: ...
     @property
     def size(self) -> int: ...

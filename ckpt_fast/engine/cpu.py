@@ -14,7 +14,7 @@ import numpy as np
 
 from ckpt_fast import _cpu
 from ckpt_fast.dtypes import Ints
-from ckpt_fast.engine import memory
+from ckpt_fast.engine import memory, tables
 from ckpt_fast.engine.settings import Settings, isa
 from ckpt_fast.engine.tables import (
     ITEM_SIZE,
@@ -24,6 +24,7 @@ from ckpt_fast.engine.tables import (
     Fault,
     Filled,
     OutputFile,
+    Product,
     Progress,
     Records,
     Work,
@@ -57,7 +58,7 @@ class Host:
         self._buffers = [_NOTHING] * 2
         self._inner: dict[int, tuple[Host, Work]] = {}  # for each derived store
         addresses, sizes = [0] * (len(stores) + 2), [0] * (len(stores) + 2)
-        to_map = {}
+        to_map, products = {}, {}
         for index, store in enumerate(stores):
             if isinstance(store, tuple):
                 sizes[index] = store.size
@@ -68,6 +69,8 @@ class Host:
             elif type(store) is np.ndarray:
                 if store.size:
                     addresses[index], sizes[index] = store.ctypes.data, store.nbytes
+            elif type(store) is Product:
+                products[index] = store.extent(store.factors.ctypes.data)
             elif type(store) is Derived:
                 inner = Host([*store.work.stores, _NOTHING], settings)
                 self._inner[index] = inner, store.work
@@ -83,12 +86,14 @@ class Host:
                 self._files.append((index, os.fsencode(file.path), False))
             else:
                 addresses[index] = mapping.address
-        self._extents = np.empty(len(addresses), _cpu.EXTENT)
+        self._extents = np.zeros(len(addresses), _cpu.EXTENT)
         self._extents["address"], self._extents["size"] = addresses, sizes
+        if products:
+            self._extents[list(products)] = list(products.values())
 
     def replace_store(self, index: int, array: Bytes) -> None:
         self.stores[index] = array
-        self._extents[index] = array.ctypes.data, array.nbytes
+        self._extents[index] = tables.extent(array.ctypes.data, array.nbytes)
 
     def mix(self, work: Work, progress: Progress | None = None) -> Fault | None:
         strict = self.settings.check_finite
@@ -198,7 +203,7 @@ class Host:
         if len(self._buffers[slot]) < size:
             self._buffers[slot] = np.frombuffer(_cpu.Block(1 << (size - 1).bit_length()), np.uint8)
         buffer = self._buffers[slot]
-        self._extents[len(self.stores) + slot] = buffer.ctypes.data, buffer.nbytes
+        self._extents[len(self.stores) + slot] = tables.extent(buffer.ctypes.data, buffer.nbytes)
         return buffer
 
     def _pass(self, work: Work, progress: Progress | None) -> _cpu.Pass:

@@ -16,13 +16,12 @@ from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Bytes, Filled
 from ckpt_fast.tensors.catalog import Stored
-from ckpt_fast.tensors.expressions import Called, Derivation, LowRank, MeanRow, Scaled
+from ckpt_fast.tensors.expressions import Called, Derivation, MeanRow, Scaled
 
 if TYPE_CHECKING:
     import torch
 
-_PRODUCT_BLOCK = 1 << 19  # elements
-_MEAN_BLOCK = 1 << 21
+_MEAN_BLOCK = 1 << 21  # elements
 
 
 def store_for(tensor: Derivation, settings: Settings) -> AnyStore:
@@ -30,8 +29,8 @@ def store_for(tensor: Derivation, settings: Settings) -> AnyStore:
         return _call(tensor, settings)
     if isinstance(tensor, MeanRow):
         return _mean_row(tensor, settings)
-    fill: Any = _fill_scaled if isinstance(tensor, Scaled) else _fill_product
-    return Filled(partial(fill, tensor, settings), tensor.nbytes)
+    assert isinstance(tensor, Scaled)
+    return Filled(partial(_fill_scaled, tensor, settings), tensor.nbytes)
 
 
 def read_into(
@@ -95,39 +94,3 @@ def _fill_scaled(scaled: Scaled, settings: Settings, out: Bytes, offset: int) ->
         part = flat[: height * width].reshape(height, width)
         part *= factors
         flat, position = flat[part.size :], position + part.size
-
-
-def _fill_product(product: LowRank, settings: Settings, out: Bytes, offset: int) -> None:
-    import torch
-
-    working = product.dtype if matmul_is_exact() else F64
-    b, a = (torch.from_numpy(to_numpy(own, working, settings)).flatten(1) for own in product.inputs)
-    b = b[:, product.columns[0] :: product.columns[1]].contiguous()
-    left, right = (a.T, b.T) if product.transposed else (b, a)
-    flat = torch.frombuffer(out, dtype=product.dtype.to_torch())
-    columns, first = right.shape[1], offset // flat.element_size()
-    # Always the same blocks, so that an element is the same whichever range it is read in.
-    height = max(_PRODUCT_BLOCK // columns, 1)
-    for top in range(
-        first // columns // height * height, -(-(first + len(flat)) // columns), height
-    ):
-        rows, start = left[top : top + height], top * columns - first
-        part = flat[max(start, 0) : start + len(rows) * columns]
-        if (
-            len(part) == len(rows) * columns
-            and part.dtype == rows.dtype
-            and not part.data_ptr() % 64
-        ):
-            torch.mm(rows, right, out=part.view(len(rows), columns))
-        else:
-            block = torch.mm(rows, right, out=rows.new_empty(len(rows), columns))
-            part.copy_(block.view(-1)[max(-start, 0) :][: len(part)])
-
-
-def matmul_is_exact() -> bool:
-    """Whether the process has left fp32 products at full precision, with no TF32 or bf16."""
-    import torch
-
-    if setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None):
-        return setting in ("none", "ieee")
-    return torch.get_float32_matmul_precision() == "highest"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.dtypes import Floats, Ints
-from ckpt_fast.engine import derivations, tables
+from ckpt_fast.engine import derivations, products, tables
 from ckpt_fast.engine.backends import Backend, open_backend
 from ckpt_fast.engine.plan import Plan, copy_plan
 from ckpt_fast.engine.settings import Settings
@@ -20,7 +21,7 @@ from ckpt_fast.engine.tasks import Pieces, Task, explain, tasks_of
 from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
-from ckpt_fast.tensors.expressions import Derivation, Gathered, Rounded
+from ckpt_fast.tensors.expressions import Derivation, Gathered, LowRank, Rounded
 
 _NEW = -2  # a store that has no number yet
 
@@ -32,7 +33,7 @@ def lower(
 
     Without solvers or absent inputs, the first task's weights start the table's.
     """
-    inputs = [task.plan.inputs[task.pieces.rows] for task in tasks]
+    tasks, inputs = zip(*map(products.unjoined, tasks))
     stores = _number_stores(tasks, inputs, outputs)
     if any(isinstance(store, Expression) for store in stores[len(outputs) :]):
         sizes = [
@@ -91,10 +92,17 @@ def _lower_stores(
     order = operands["store"].argsort()
     bounds = operands["store"][order].searchsorted(np.arange(len(stores) + 1)).tolist()
     result: list[Any] = list(stores)
+    multiplied = []
     for number, store in enumerate(stores):
-        if isinstance(store, Expression):
+        if type(store) is LowRank and store.nbytes and bounds[number] < bounds[number + 1]:
+            multiplied.append(number)
+        elif isinstance(store, Expression):
             own = order[bounds[number] : bounds[number + 1]]
             result[number] = _lower_store(store, operands["offset"][own], sizes[own], settings)
+    if multiplied:
+        wanted, read = [result[n] for n in multiplied], partial(readable, settings=settings)
+        for number, product in zip(multiplied, products.packed(wanted, read, settings)):
+            result[number] = product
     return result
 
 

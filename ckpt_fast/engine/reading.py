@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_fast import _cpu, dtypes
-from ckpt_fast.dtypes import Dtype
+from ckpt_fast.dtypes import Dtype, Floats
 from ckpt_fast.engine import derivations, memory, tables
 from ckpt_fast.engine.backends import device_errors, resolve_device
 from ckpt_fast.engine.cpu import Host
@@ -64,6 +64,17 @@ def read_into(tensor: Stored, out: NDArray[Any], start: int, dtype: Dtype | None
 
 def to_numpy(tensor: Stored, dtype: Dtype) -> NDArray[Any]:
     return derivations.to_numpy(lowered(tensor, _UNCHECKED), dtype, _UNCHECKED)
+
+
+def round_to(values: Floats, dtype: Dtype) -> Floats:
+    """What some fp64 values become in a dtype."""
+    narrow, result = np.empty(values.size * dtype.bits // 8, np.uint8), np.empty_like(values)
+    for source, kind, out, wanted in (
+        (values, dtypes.F64, narrow, dtype),
+        (narrow, dtype, result, dtypes.F64),
+    ):
+        read_into(Stored(values.shape, kind, source), out, 0, wanted)  # type: ignore[arg-type]
+    return result
 
 
 def side_by_side(catalogs: Sequence[Catalog]) -> tuple[list[tables.AnyStore], tables.Records]:

@@ -14,18 +14,20 @@ from ckpt_fast.engine import tables
 from ckpt_fast.engine.backends import Backend, device_errors
 from ckpt_fast.engine.lowering import lower
 from ckpt_fast.engine.plan import Plan
+from ckpt_fast.engine.products import factor_bytes
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress, Work
 from ckpt_fast.engine.tasks import Task, between
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Store, everything_under
-from ckpt_fast.tensors.expressions import Called, Gathered, Rounded
+from ckpt_fast.tensors.expressions import Called, Gathered, LowRank, Rounded
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
 # Each stretch costs a few milliseconds of planning, which shows when there is no file to write.
 _LOADED_STRETCH_BYTES = 1 << 30
 _STRETCH_TERMS = 1 << 16
+_FACTOR_BYTES = 32 << 20  # of low-rank products, which are taken to be spread evenly
 # A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
 _MATRIX_COPIES = 16
 
@@ -73,7 +75,9 @@ def execute(
 
 
 def _is_native(stores: Sequence[Store]) -> bool:
-    return all(isinstance(store, SourceFile | Plan | Gathered | Rounded) for store in stores)
+    return all(
+        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank) for store in stores
+    )
 
 
 def _in_turn(
@@ -123,7 +127,8 @@ def _stretches(
     solves = any(plan.solver for plan in (*stages, *(task.plan for task in tasks)))
     inner_terms = sum(plan.width for plan in stages)
     terms = sum(len(pieces.rows) * (plan.width + inner_terms) for plan, pieces in tasks)
-    if not solves and not calls and terms <= 4 * _STRETCH_TERMS:
+    factors = sum(map(factor_bytes, {store for store in under if type(store) is LowRank}))
+    if not solves and not calls and terms <= 4 * _STRETCH_TERMS and factors <= _FACTOR_BYTES:
         yield tasks, 0, 1
         return
     first = min(int(task.pieces.turns.min()) for task in tasks)
@@ -138,6 +143,7 @@ def _stretches(
             plan.width + inner_terms
         ) / _STRETCH_TERMS + _MATRIX_COPIES * matrix / settings.memory
         load += (written > 0) * each + calls * 4 * written / _STRETCH_BYTES
+    load += sizes / max(sizes.sum(), 1) * factors / _FACTOR_BYTES
     cached = _STRETCH_BYTES if settings.streaming else _LOADED_STRETCH_BYTES
     load = np.cumsum(load + (solves and reads_files) * sizes / cached)
     cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]

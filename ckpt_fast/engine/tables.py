@@ -51,7 +51,24 @@ class Filled:
     nbytes: int
 
 
-AnyStore: TypeAlias = "SourceFile | OutputFile | Derived | Filled | torch.Tensor | NDArray[Any]"
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A store that the kernels multiply out as they read it. See csrc/core/mix.h."""
+
+    factors: Bytes  # perhaps of other products too
+    offset: int  # of its own
+    nbytes: int
+    columns: int
+    rank: int
+    dtype: int
+
+    def extent(self, factors_at: int) -> tuple[int, ...]:
+        return factors_at + self.offset, self.nbytes, self.columns, self.rank, self.dtype
+
+
+AnyStore: TypeAlias = (
+    "SourceFile | OutputFile | Derived | Filled | Product | torch.Tensor | NDArray[Any]"
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,11 @@ def operands(stores: ArrayLike, offsets: ArrayLike, codes: ArrayLike) -> Records
     table["store"], table["offset"] = stores, offsets
     table["dtype"] = np.minimum(codes, _cpu.BYTES)
     return table
+
+
+def extent(address: int, size: int) -> tuple[int, ...]:
+    """Of plain memory."""
+    return address, size, 0, 0, 0
 
 
 def operands_of(catalog: Catalog, first_store: int = 0) -> Records:

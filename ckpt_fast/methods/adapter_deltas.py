@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from ckpt_fast.engine.derivations import matmul_is_exact
 from ckpt_fast.errors import MismatchError
 from ckpt_fast.formats.adapters import Kind
 
@@ -33,7 +32,7 @@ class Delta:
         import torch
 
         stored, *tensors = read()
-        working = stored.dtype if matmul_is_exact() else torch.float64
+        working = stored.dtype if _matmul_is_exact() else torch.float64
         weight = (stored.T if self.transposed else stored).to(working)
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -63,6 +62,15 @@ class Delta:
         whole = delta.add_(weight)
         norms = whole.norm(2, [other for other in range(whole.ndim) if other != axis], keepdim=True)
         return whole.mul_(size.reshape(norms.shape) / norms.where(norms > 0, 1)).sub_(weight)
+
+
+def _matmul_is_exact() -> bool:
+    """Whether the process has left fp32 products at full precision, with no TF32 or bf16."""
+    import torch
+
+    if setting := getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None):
+        return setting in ("none", "ieee")
+    return torch.get_float32_matmul_precision() == "highest"
 
 
 def _first_factors(start: str, weight: torch.Tensor, rank: int, scale: float) -> torch.Tensor:

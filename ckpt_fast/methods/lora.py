@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt_fast import dtypes
-from ckpt_fast.dtypes import Dtype
+from ckpt_fast.dtypes import Dtype, Floats
 from ckpt_fast.engine.plan import Plan, line_up
-from ckpt_fast.engine.reading import read_into
+from ckpt_fast.engine.reading import read_into, round_to
 from ckpt_fast.errors import ArgumentError, warn
 from ckpt_fast.formats.adapter_configs import changed_base
 from ckpt_fast.formats.adapters import Adapter
@@ -162,12 +162,11 @@ def _plan(model: Checkpoint, changes: list[list[Change]], labels: list[str]) -> 
 
 def _warn_if_erased(model: Checkpoint, changes: list[Change], dtype: Dtype | None) -> None:
     """Judged on the first elements of a few of the tensors."""
-    import torch
 
-    def sample(tensor: Stored) -> torch.Tensor:
+    def sample(tensor: Stored) -> Floats:
         values = np.empty(min(math.prod(tensor.shape), _SAMPLED_ELEMENTS))
         read_into(tensor, values, 0, dtypes.F64)
-        return torch.from_numpy(values)
+        return values
 
     additions = [change for change in changes if not change.replaces and change.weight]
     # Each of these would have to be worked out whole.
@@ -179,7 +178,7 @@ def _warn_if_erased(model: Checkpoint, changes: list[Change], dtype: Dtype | Non
         kind = dtype or dtypes.ALL[natural[row]]
         before = sample(model.catalog.tensor(model.catalog.names[row]))
         after = before + sum(c.weight * sample(c.tensor) for c in additions if c.row == row)
-        lost = after.to(kind.to_torch()).double() == before.to(kind.to_torch()).double()
+        lost = np.equal(*round_to(np.stack([after, before]), kind))
         erased, meant = (
             erased + int((lost & (after != before)).sum()),
             meant + int((after != before).sum()),

@@ -120,6 +120,12 @@ class LowRank(Derivation):
     transposed: bool
     columns: tuple[int, int] = (0, 1)  # the first of B's that count, and the step to the next
 
+    @property
+    def sides(self) -> tuple[int, int, int]:
+        """Its rows, rank and columns."""
+        b, a = (own.shape for own in self.inputs)
+        return (b[0], a[0], math.prod(a[1:]))[:: -1 if self.transposed else 1]  # type: ignore[return-value]
+
 
 @dataclass(frozen=True, eq=False)
 class MeanRow(Derivation):

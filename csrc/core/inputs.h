@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/convert.h"
-#include "core/mix.h"
+#include "core/product.h"
 
 namespace ckpt {
 inline namespace CKPT_TARGET {
@@ -14,6 +14,14 @@ CKPT_INLINE typename L::Real splat(double value) {
 
 template <class L, int N>
 CKPT_INLINE void load_tensor(const Tensor& input, int64_t index, typename L::Real (&values)[N]) {
+  if constexpr (L::kMultiplies) {
+    if (input.is_product) {
+      const Product& product = *reinterpret_cast<const Product*>(input.data);
+      values[0] = input.dtype == kF64 ? element_of<double>(product, index)
+                                      : element_of<float>(product, index);
+      return;
+    }
+  }
   load<L>(input.data, input.dtype, index, values);
   if constexpr (L::kRounds) L::round(input, index, values);
 }

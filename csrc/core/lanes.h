@@ -66,6 +66,7 @@ struct Scalar {
   static constexpr int kWidth = 1;
   static constexpr bool kNativeHalf = false;
   static constexpr bool kRounds = false;
+  static constexpr bool kMultiplies = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
   static constexpr int32_t kOnlyOp = kAnyOp;
 

@@ -17,6 +17,7 @@
   X(sum_sparse)         \
   X(sum_masked)         \
   X(sum_wide)           \
+  X(sum_products)       \
   X(gram)               \
   X(weigh)              \
   X(weigh_any)          \
@@ -36,12 +37,19 @@ constexpr int kKernelCount = sizeof kKernelNames / sizeof *kKernelNames;
 constexpr int kBlockThreads = 256;
 constexpr int kBlockWarps = kBlockThreads / kSumLanes;
 constexpr int kBlockElements = 16384;  // for a thread block that mixes
+constexpr int kTileSide = 128;         // of the same share, in a job with products
 constexpr int kFewInputs = 5;          // the most that the sums of one dtype take
 
 // A thread block's share of a job: the `chunk`th run of its elements.
 struct BlockTask {
   int32_t job;
   int32_t chunk;
+};
+
+// The squares that cover a job's elements, if these are in rows of `columns`.
+struct Tiles {
+  int64_t columns = 0, first_row = 0, across = 0, count = 0;
+  bool regular = false;  // every product has those rows, which hold whole packs
 };
 
 // An input that is read, in the one access that a thread needs to learn of it.
@@ -57,6 +65,7 @@ struct GpuJob {
   int64_t start, count;
   double* own_weights;
   Term* terms;    // with room for every input
+  Tiles tiles;    // for a job with products
   bool on_curve;  // its weights are the curve's at t
 
   // The rest follows from the above; see `plan`.

@@ -5,11 +5,26 @@
 
 namespace ckpt {
 
+constexpr int kPanel = 16;  // columns of the right factor that lie together
+// Both factors are padded with zeros, so that no loop over them has a tail.
+constexpr int kRankMultiple = 4, kColumnMultiple = 64;
+
+// A matrix that is never stored: the product of two thin ones, as an adapter's delta is.
+// The factors have the dtype of the product, fp32 or fp64, and are aligned to 16 bytes.
+struct alignas(16) Product {
+  const char* left;   // [rows][rank]
+  const char* right;  // [columns / kPanel][rank][kPanel]
+  int64_t columns;
+  int64_t first;  // which of its elements is a tensor's element 0
+  int32_t rank;
+};
+
 // Where element 0 of a tensor would lie. Only the job's own elements need be there.
 struct Tensor {
   const char* data;
   int32_t dtype;
-  int32_t rounded_to = kF64;  // as it is loaded, by lanes that have kRounds; fp64 changes nothing
+  int16_t rounded_to = kF64;  // as it is loaded, by lanes that have kRounds; fp64 changes nothing
+  bool is_product = false;    // `data` is a Product, for lanes that have kMultiplies
 };
 
 // Each has a sum of its own, in core/sums.h.

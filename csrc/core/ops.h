@@ -58,9 +58,8 @@ CKPT_INLINE bool mix_block(const Mix& mix, int64_t index) {
 }
 
 // Whether a NaN or out-of-range `result` is only what every input holds, or else whose fault it is.
-template <class Number>
+template <class L, class Number>
 CKPT_INLINE Fault judge(const Mix& mix, int64_t index, Number result) {
-  using L = Scalar<Number>;
   Number lead[1];
   load_input<L>(mix, mix.lead, index, lead);
   bool same = true;
@@ -86,9 +85,8 @@ CKPT_INLINE Fault judge(const Mix& mix, int64_t index, Number result) {
 }
 
 // Computes and stores one element, whatever its value.
-template <class Number, Form F>
+template <class Number, Form F, class L = Scalar<Number>>
 CKPT_INLINE Fault mix_element(const Mix& mix, int64_t index) {
-  using L = Scalar<Number>;
   Number result[1];
   evaluate<L, F>(mix, index, result);
   if (all_in_range<L>(result, mix.out_dtype)) {
@@ -96,7 +94,7 @@ CKPT_INLINE Fault mix_element(const Mix& mix, int64_t index) {
     return mix.role == kVariance && result[0] < 0 ? make_fault(index, mix.lead, kNegative)
                                                   : kNoFault;
   }
-  const Fault fault = judge(mix, index, result[0]);
+  const Fault fault = judge<L>(mix, index, result[0]);
   store_special(mix.out, mix.out_dtype, index, result[0] != result[0], result[0] < 0);
   return fault;
 }

@@ -69,7 +69,7 @@ class Pass {
       const py::gil_scoped_acquire gil;
       report(job, fault);
     };
-    stores.derive(store, {pass.table, &pass.stores, pass.kernels.mix, tell});
+    stores.derive(store, {pass.table, &pass.stores, tell});
     inner_passes_.push_back(std::move(inner));
   }
 
@@ -190,7 +190,7 @@ void translate(std::exception_ptr error) {
 void bind_table(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Operand, offset, store, dtype);
   PYBIND11_NUMPY_DTYPE(Job, out, start, count, first_input, first_weight, inputs, op, role, group);
-  PYBIND11_NUMPY_DTYPE(Extent, address, size);
+  PYBIND11_NUMPY_DTYPE(Extent, address, size, columns, rank, dtype);
   PYBIND11_NUMPY_DTYPE(Cut, magnitude, index);
   PYBIND11_NUMPY_DTYPE(Mask, keep, drop, key, drop_below, scale, row, size, duels, by_column,
                        duel_below, factors);
@@ -239,6 +239,9 @@ void bind_table(py::module_& module) {
       {"FAULT_INPUT_SHIFT", kFaultInputShift},
       {"FAULT_ELEMENT_SHIFT", kFaultElementShift},
       {"STATISTICS_BLOCK", kStatisticsBlock},
+      {"PANEL", kPanel},
+      {"RANK_MULTIPLE", kRankMultiple},
+      {"COLUMN_MULTIPLE", kColumnMultiple},
       {"MAX_BINS", kMaxBins},
       {"MAX_INPUTS", kMaxInputs},
   };

@@ -41,11 +41,13 @@ py::tuple copies(const Array<Transfer>& transfers, int32_t buffer, int64_t offse
   return py::make_tuple(as_array(jobs), as_array(inputs));
 }
 
-GpuTable gpu_table(const OwnedTable& owned, const FittedSpline* curve,
+Stores stores_of(const Array<Extent>& extents) { return {extents.data(), extents.size(), {}}; }
+
+GpuTable gpu_table(const OwnedTable& owned, Array<Extent> extents, const FittedSpline* curve,
                    const std::optional<std::string>& survey) {
-  if (!survey) return {owned.table, curve, std::nullopt};
+  if (!survey) return {owned.table, stores_of(extents), curve, std::nullopt};
   const auto found = std::find(kKernelNames, kKernelNames + kKernelCount, *survey);
-  return {owned.table, curve, Kernel(found - kKernelNames)};
+  return {owned.table, stores_of(extents), curve, Kernel(found - kKernelNames)};
 }
 
 py::list write(const GpuTable& table, Array<uint8_t> buffer, uint64_t address,
@@ -55,7 +57,7 @@ py::list write(const GpuTable& table, Array<uint8_t> buffer, uint64_t address,
     throw std::invalid_argument("the buffer does not suit the table");
   }
   py::list records;
-  for (const Launch& launch : table.write(bytes, address, {extents.data(), extents.size(), {}})) {
+  for (const Launch& launch : table.write(bytes, address, stores_of(extents))) {
     records.append(py::bytes(reinterpret_cast<const char*>(&launch), sizeof launch));
   }
   return records;
@@ -90,10 +92,12 @@ void bind_staging(py::module_& module) {
            py::keep_alive<1, 2>())
       .def("next", &next_window, "budget"_a);
   py::class_<GpuTable>(module, "GpuTable")
-      .def(py::init([](const Window& window) { return GpuTable(window.table(), nullptr, {}); }),
+      .def(py::init([](const Window& window, Array<Extent> extents) {
+             return GpuTable(window.table(), stores_of(extents), nullptr, {});
+           }),
            py::keep_alive<1, 2>())
-      .def(py::init(&gpu_table), "table"_a, "curve"_a = nullptr, "survey"_a = std::nullopt,
-           py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+      .def(py::init(&gpu_table), "table"_a, "extents"_a, "curve"_a = nullptr,
+           "survey"_a = std::nullopt, py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
       .def_property_readonly("size", &GpuTable::size)
       .def_property_readonly("faults_offset", &GpuTable::faults_offset)
       .def("write", &write, "buffer"_a.noconvert(), "address"_a, "extents"_a);

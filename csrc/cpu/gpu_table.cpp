@@ -4,9 +4,10 @@
 
 namespace ckpt {
 
-GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<Kernel> survey)
+GpuTable::GpuTable(const Table& table, const Stores& stores, const FittedSpline* curve,
+                   std::optional<Kernel> survey)
     : table_(table), curve_(curve), survey_(survey), tasks_(kKernelCount) {
-  int64_t inputs = 0, tasks = 0, factors = 0;
+  int64_t inputs = 0, tasks = 0, factors = 0, products = 0;
   for (int64_t first = 0, last; first < table.size; first = last) {
     for (last = first; last < table.size; ++last) {
       const Job& job = table.jobs[last];
@@ -18,13 +19,15 @@ GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<
         throw std::invalid_argument("a job on the curve needs an input for each anchor");
       }
       inputs += job.inputs;
+      for (int k = 0; k < job.inputs; ++k)
+        products += bool(stores.multiplied(table.inputs[job.first_input + k]));
       for (int k = 0; table.masks && k < job.inputs; ++k) {
         const Span read =
             factors_read(table.masks[job.first_input + k], job.start, job.start + job.count);
         factors += read.end - read.begin;
       }
     }
-    add_tasks(first, last);
+    add_tasks(first, last, stores);
   }
   for (const auto& own : tasks_) tasks += own.size();
   if (tasks > INT32_MAX) throw std::length_error("too many blocks for one launch");
@@ -42,9 +45,32 @@ GpuTable::GpuTable(const Table& table, const FittedSpline* curve, std::optional<
   weights_ = reserve((anchors + inputs) * sizeof(double));  // the curve's, then each job's own
   masks_ = reserve(table.masks ? inputs * sizeof(Mask) : 0);
   factors_ = reserve(factors * sizeof(double));
+  products_ = reserve(products * sizeof(Product));
   spline_ = reserve(curve ? spline_size(anchors, curve->order) * sizeof(double) : 0);
   first_task_ = reserve(tasks * sizeof(BlockTask));
   faults_ = reserve((table.size + 1) * sizeof(Fault));
+}
+
+// None, unless the job reads a product.
+Tiles GpuTable::tiles_of(const Job& job, const Stores& stores) const {
+  Tiles tiles;
+  for_each_read(job.op, table_.weights + job.first_weight, job.inputs, [&](int k) {
+    const Operand& input = table_.inputs[job.first_input + k];
+    const Extent* product = stores.multiplied(input);
+    if (!product) return;
+    if (job.op != kSum || survey_ || curve_ || input.dtype != product->dtype) {
+      throw std::invalid_argument("a GPU takes products only in plain sums");
+    }
+    if (!tiles.columns) tiles.columns = product->columns, tiles.regular = tiles.columns % 4 == 0;
+    tiles.regular &= product->columns == tiles.columns &&
+                     input.offset % (tiles.columns * item_size(input.dtype)) == 0;
+  });
+  if (!tiles.columns || job.count == 0) return tiles;
+  tiles.first_row = job.start / tiles.columns;
+  tiles.across = (tiles.columns + kTileSide - 1) / kTileSide;
+  const int64_t last_row = (job.start + job.count - 1) / tiles.columns;
+  tiles.count = ((last_row - tiles.first_row) / kTileSide + 1) * tiles.across;
+  return tiles;
 }
 
 // The leanest kernel that can do the job, wherever t may be.
@@ -68,15 +94,22 @@ Kernel GpuTable::kernel_for(const Job& job) const {
 }
 
 // Blocks that read the same inputs run side by side, and share them in the L2 cache.
-void GpuTable::add_tasks(int64_t first, int64_t last) {
+void GpuTable::add_tasks(int64_t first, int64_t last, const Stores& stores) {
   const int64_t elements = survey_ ? kStatisticsBlock : kBlockElements;
-  const int64_t chunks = (table_.jobs[first].count + elements - 1) / elements;
-  std::vector<std::vector<BlockTask>*> lists;
-  for (int64_t j = first; j < last; ++j)
-    lists.push_back(&tasks_.at(int(kernel_for(table_.jobs[j]))));
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    for (int64_t j = first; j < last; ++j)
-      lists[j - first]->push_back({int32_t(j), int32_t(chunk)});
+  const int64_t runs = (table_.jobs[first].count + elements - 1) / elements;
+  std::vector<std::pair<std::vector<BlockTask>*, int64_t>> lists;  // with their numbers of chunks
+  int64_t most = 0;
+  for (int64_t j = first; j < last; ++j) {
+    const Tiles tiles = tiles_of(table_.jobs[j], stores);
+    const Kernel kernel = tiles.count ? Kernel::sum_products : kernel_for(table_.jobs[j]);
+    lists.emplace_back(&tasks_.at(int(kernel)), tiles.count ? tiles.count : runs);
+    most = std::max(most, lists.back().second);
+  }
+  for (int64_t chunk = 0; chunk < most; ++chunk) {
+    for (int64_t j = first; j < last; ++j) {
+      const auto [list, chunks] = lists[j - first];
+      if (chunk < chunks) list->push_back({int32_t(j), int32_t(chunk)});
+    }
   }
 }
 
@@ -86,6 +119,7 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
   Tensor* inputs = reinterpret_cast<Tensor*>(buffer + inputs_);
   Mask* masks = reinterpret_cast<Mask*>(buffer + masks_);
   double* factors = reinterpret_cast<double*>(buffer + factors_);
+  Product* products = reinterpret_cast<Product*>(buffer + products_);
   const auto move_to_device = [&](auto*& pointer) {
     using Pointer = std::remove_reference_t<decltype(pointer)>;
     if (pointer) pointer = Pointer(uintptr_t(pointer) - uintptr_t(buffer) + address);
@@ -93,8 +127,8 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
   for (int64_t j = 0; j < table_.size; ++j) {
     const Job& job = table_.jobs[j];
     check_job(job, table_, stores);
-    GpuJob gpu{mix_of(table_, job), job.start, job.count, weights, terms,
-               is_on_curve(job),    false,     false,     0};
+    GpuJob gpu{mix_of(table_, job),   job.start,        job.count, weights, terms,
+               tiles_of(job, stores), is_on_curve(job), false,     false,   0};
     Mix& mix = gpu.mix;
     if (!survey_ && job.out.store < 0) throw std::invalid_argument("a job has no output");
     mix.out = survey_ ? nullptr : stores.address(job.out);
@@ -103,6 +137,11 @@ void GpuTable::write_jobs(char* buffer, uint64_t address, const Stores& stores) 
       const Operand& input = table_.inputs[job.first_input + k];
       stores.check(input, job.start, job.count);
       inputs[k] = {stores.address(input), input.dtype};
+      if (const Extent* product = stores.multiplied(input)) {
+        *products = product_of(*product, input.offset);
+        inputs[k].data = reinterpret_cast<const char*>(products++), inputs[k].is_product = true;
+        move_to_device(inputs[k].data);
+      }
     };
     for (int k = 0; gpu.on_curve && k < job.inputs; ++k) resolve(k);
     for_each_read(job.op, mix.weights, job.inputs, resolve);

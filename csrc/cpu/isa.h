@@ -24,6 +24,7 @@
 namespace ckpt {
 
 constexpr int kRoundingBlock = 128;
+constexpr int kTileRows = 6;  // of a product
 constexpr int kMostLanes = 16;
 constexpr int kGramTile = 256;
 // Rows of a Gram matrix that are summed at a time. All 1,024 would take 134 MB of lanes.
@@ -48,6 +49,9 @@ struct Kernels {
   // The same for inputs that are rounded as they are loaded, over whole blocks. It gives up, and
   // returns false, at a result that is not in range.
   bool (*mix_rounding)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
+
+  // Writes rows [begin, end) of a product, whose dtype is fp32 or fp64.
+  void (*multiply)(const Product& product, int32_t dtype, int64_t begin, int64_t end, char* out);
 
   // See survey.h.
   void (*gram)(const Mix& mix, int64_t begin, int64_t end, bool relative, double* scratch,

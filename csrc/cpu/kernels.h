@@ -4,6 +4,7 @@
 #include "core/ops.h"
 #include "cpu/isa.h"
 #include "cpu/moments.h"
+#include "cpu/products.h"
 #include "cpu/ranking.h"
 #include "cpu/vectors.h"
 
@@ -189,11 +190,17 @@ struct KernelSet {
     return fault;
   }
 
+  static void multiply(const Product& product, int32_t dtype, int64_t begin, int64_t end,
+                       char* out) {
+    (dtype == kF64 ? Multiplier<Doubles>::rows : Multiplier<Floats>::rows)(product, begin, end,
+                                                                           out);
+  }
+
   using M = Moments<Floats, Doubles>;
   using R = Ranking<Floats, Doubles>;
-  static constexpr Kernels kKernels = {&mix,          &mix_rounding, &M::gram,   &M::gram_by_column,
-                                       &M::softmaxes, &M::summarize, &R::scores, &R::collect,
-                                       &R::weigh};
+  static constexpr Kernels kKernels = {
+      &mix,          &mix_rounding, &multiply,  &M::gram,    &M::gram_by_column,
+      &M::softmaxes, &M::summarize, &R::scores, &R::collect, &R::weigh};
 };
 
 }  // namespace CKPT_TARGET

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/isa.h"
-
 namespace ckpt {
 
 // Elements of all its inputs that a derived job reads at a time.
@@ -79,21 +77,34 @@ Mix Reader::gather(const Table& table, Stores& stores, const Job& job, int64_t b
 
 Tensor Reader::fetch(Stores& stores, const Operand& operand, int64_t begin, int64_t end) {
   const Derived* derived = stores.derived(operand);
-  if (!derived && !stores.is_file(operand)) return {stores.address(operand), operand.dtype};
-  const int64_t skipped = begin * item_size(operand.dtype);
+  const Extent* product = stores.multiplied(operand);
+  if (!derived && !product && !stores.is_file(operand))
+    return {stores.address(operand), operand.dtype};
+  const int64_t skipped = begin * item_size(operand.dtype), offset = operand.offset + skipped;
   const int64_t size = (end - begin) * item_size(operand.dtype);
-  char*& data = fetched_[{&stores, operand.store, operand.offset + skipped, size}];
+  char*& data = fetched_[{&stores, operand.store, offset, size}];
   if (!data) {
     if (buffers_.size() < fetched_.size()) buffers_.emplace_back();
-    data = buffers_[fetched_.size() - 1].reserve(size);
-    if (derived) {
-      if (!inner_) inner_ = std::make_unique<Reader>();
-      inner_->work_out(*derived, operand.offset + skipped, data, size);
+    Scratch& buffer = buffers_[fetched_.size() - 1];
+    if (product) {
+      data = multiply(*product, offset, size, buffer);
+    } else if (derived) {
+      if (!inner_) inner_ = std::make_unique<Reader>(kernels_);
+      inner_->work_out(*derived, offset, data = buffer.reserve(size), size);
     } else {
-      stores.read(operand.store, operand.offset + skipped, data, size);
+      stores.read(operand.store, offset, data = buffer.reserve(size), size);
     }
   }
   return {rebased(data, skipped), operand.dtype};
+}
+
+// Works out the rows that hold some bytes of a product, and says where those are.
+char* Reader::multiply(const Extent& extent, int64_t offset, int64_t size, Scratch& buffer) {
+  const int64_t row = extent.columns * item_size(extent.dtype);
+  const int64_t begin = offset / row, end = (offset + size + row - 1) / row;
+  char* const rows = buffer.reserve((end - begin) * row);
+  kernels_.multiply(product_of(extent, 0), extent.dtype, begin, end, rows);
+  return rows + offset % row;
 }
 
 void Reader::work_out(const Derived& derived, int64_t offset, char* to, int64_t size) {
@@ -114,7 +125,7 @@ void Reader::work_out(const Derived& derived, int64_t offset, char* to, int64_t 
       next_chunk();
       Mix mix = gather(derived.table, *derived.stores, job, begin, end);
       mix.out = rebased(to, offset - job.out.offset);
-      const Fault fault = derived.mix(mix, begin, end, false);
+      const Fault fault = kernels_.mix(mix, begin, end, false);
       if (fault != kNoFault) derived.report(&job - derived.table.jobs, fault);
     }
   }

@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu/isa.h"
 #include "cpu/stores.h"
 
 namespace ckpt {
@@ -23,6 +24,8 @@ class Scratch {
 
 class Reader {
  public:
+  explicit Reader(const Kernels& kernels) : kernels_(kernels) {}
+
   // A mix with no output yet, valid for elements [begin, end) until the next call.
   Mix gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end);
   // The same with its casts left for the kernel's load, if it has some and suits such a kernel.
@@ -34,8 +37,10 @@ class Reader {
   Mix gather(const Table& table, Stores& stores, const Job& job, int64_t begin, int64_t end,
              bool uncast);
   Tensor fetch(Stores& stores, const Operand& operand, int64_t begin, int64_t end);
+  char* multiply(const Extent& extent, int64_t offset, int64_t size, Scratch& buffer);
   void work_out(const Derived& derived, int64_t offset, char* to, int64_t size);
 
+  const Kernels& kernels_;
   std::vector<Tensor> inputs_;
   std::vector<double> weights_;
   std::map<std::tuple<const Stores*, int32_t, int64_t, int64_t>, char*> fetched_;

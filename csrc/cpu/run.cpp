@@ -12,7 +12,11 @@ constexpr int kMaxExtraWriters = 8;
 class Worker {
  public:
   Worker(const Table& table, Stores& stores, const Kernels& kernels, bool outgrows_cache)
-      : table_(table), stores_(stores), kernels_(kernels), outgrows_cache_(outgrows_cache) {}
+      : table_(table),
+        stores_(stores),
+        kernels_(kernels),
+        outgrows_cache_(outgrows_cache),
+        reader_(kernels) {}
 
   // Calls report(job, fault) for each fault, and gives up the chunk if that returns false.
   template <class Report>

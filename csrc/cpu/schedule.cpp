@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/isa.h"
+
 namespace ckpt {
 namespace {
 
 constexpr int64_t kChunkBytes = 512 << 10;
 constexpr int64_t kSharedTurnBytes = 128 << 10;
 constexpr int64_t kMinChunk = 2048;
+constexpr int64_t kProductBytes = 4 << 20;
 // Disks want larger pieces than caches do.
 constexpr int64_t kWriteBytes = 1 << 20, kWriteBufferBytes = 8 << 20;
 
@@ -39,6 +42,21 @@ int64_t bytes_per_element(const Table& table, int64_t first_job, int64_t last_jo
   return bytes;
 }
 
+// A step of about `step` elements that is whole tiles of a job's products, or `step` if it has
+// none. Each step reads all of a right factor, so a high rank needs more rows to repay that.
+int64_t in_tiles(const Table& table, const Stores& stores, const Job& job, int64_t step) {
+  int64_t columns = 0, rank = 0, bytes = 0;
+  for_each_read(job.op, table.weights + job.first_weight, job.inputs, [&](int k) {
+    if (const Extent* product = stores.multiplied(table.inputs[job.first_input + k])) {
+      columns = product->columns, rank = std::max<int64_t>(rank, product->rank);
+      bytes += columns * item_size(product->dtype);
+    }
+  });
+  if (columns == 0 || kTileRows * bytes > kProductBytes) return step;
+  const int64_t rows = std::min(std::max(step / columns, rank / 4), kProductBytes / bytes);
+  return (rows + kTileRows - 1) / kTileRows * kTileRows * columns;
+}
+
 }  // namespace
 
 Schedule::Schedule(const Table& table, const Stores& stores, bool whole_jobs) {
@@ -55,7 +73,7 @@ Schedule::Schedule(const Table& table, const Stores& stores, bool whole_jobs) {
     const int64_t width = bytes_per_element(table, first, last, inputs);
     int64_t step = kMinChunk;
     while (step < head.count && 2 * step * width <= kChunkBytes * 3 / 2) step *= 2;
-    if (whole_jobs) step = head.count;
+    step = whole_jobs ? head.count : in_tiles(table, stores, head, step);
     int64_t length = step;
     if (stores.is_file(head.out)) {
       writes_files_ = true;

@@ -126,7 +126,9 @@ static void check_masks(const Job& job, const Table& table) {
 void check_job(const Job& job, const Table& table, const Stores& stores) {
   if (job.out.store >= 0) {
     stores.check(job.out, job.start, job.count);
-    if (stores.derived(job.out)) throw std::invalid_argument("a job writes to a derived store");
+    if (stores.derived(job.out) || stores.multiplied(job.out)) {
+      throw std::invalid_argument("a job writes to a store that is worked out");
+    }
   }
   if (has_masks(job.op)) check_masks(job, table);
   const Span read = span_read(table, job, job.start, job.start + job.count);

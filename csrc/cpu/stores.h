@@ -23,6 +23,11 @@ struct FileError : std::runtime_error {
 struct Extent {
   uint64_t address;
   int64_t size;
+  // With columns, the store is a Product of that size. At the address is its right factor, and
+  // then its left one.
+  int64_t columns = 0;
+  int32_t rank = 0;
+  int32_t dtype = kF32;
 };
 
 struct FileSpec {
@@ -38,7 +43,6 @@ class Stores;
 struct Derived {
   Table table;
   Stores* stores;
-  Fault (*mix)(const Mix& mix, int64_t begin, int64_t end, bool bypass_cache);
   std::function<void(int64_t job, Fault fault)> report;  // it may throw, to stop the work
   std::vector<const Job*> by_place = {};                 // in the order of their bytes
 };
@@ -60,6 +64,11 @@ class Stores {
   void check(const Operand& operand, int64_t start, int64_t count) const;
   bool is_file(const Operand& operand) const {
     return operand.store >= 0 && !files_.empty() && files_[operand.store];
+  }
+  // The extent of an operand's store, if that is a product.
+  const Extent* multiplied(const Operand& operand) const {
+    const bool known = operand.store >= 0 && operand.store < count_;
+    return known && extents_[operand.store].columns ? extents_ + operand.store : nullptr;
   }
   char* address(const Operand& operand) const {
     return reinterpret_cast<char*>(extents_[operand.store].address + operand.offset);
@@ -88,6 +97,13 @@ class Stores {
   Stores* parent_ = nullptr;  // whose allowance of open files this shares
   std::atomic<int> kept_open_{0};
 };
+
+inline Product product_of(const Extent& extent, int64_t offset) {
+  const int64_t size = item_size(extent.dtype);
+  const int64_t padded = (extent.columns + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple;
+  const char* const right = reinterpret_cast<const char*>(extent.address);
+  return {right + padded * extent.rank * size, right, extent.columns, offset / size, extent.rank};
+}
 
 // Where a job's first element lies in the store of its output.
 inline int64_t first_byte(const Job& job) {

@@ -13,7 +13,7 @@ constexpr int64_t kTile = 2048;  // scores at a time
 template <class Visit>
 void Survey::visit(bool rounds, Visit visitor) const {
   parallel_for(crew, Schedule(table, stores, true), [&] {
-    return [&, reader = Reader(), scratch = Scratch(), visitor](const Chunk& chunk) mutable {
+    return [&, reader = Reader(kernels), scratch = Scratch(), visitor](const Chunk& chunk) mutable {
       reader.next_chunk();
       for (int64_t j = chunk.first_job; j < chunk.last_job; ++j) {
         const Job& job = table.jobs[j];

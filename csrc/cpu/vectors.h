@@ -26,6 +26,7 @@ struct Vectors {
   static constexpr int kWidth = Width;
   static constexpr bool kNativeHalf = false;
   static constexpr bool kRounds = false;
+  static constexpr bool kMultiplies = false;
   static constexpr int32_t kOnlyDtype = kAnyDtype;
   static constexpr int32_t kOnlyOp = kAnyOp;
 

@@ -3,6 +3,7 @@
 
 #include "cuda/measuring.h"
 #include "cuda/mixing.h"
+#include "cuda/multiplying.h"
 
 namespace ckpt::bodies {
 
@@ -17,6 +18,7 @@ using sum_any = SumAny;
 using sum_sparse = SumSparse;
 using sum_masked = SumMasked;
 using sum_wide = SumWide;
+using sum_products = SumProducts;
 using gram = Gram;
 using weigh = Weigh<true>;
 using weigh_any = Weigh<false>;

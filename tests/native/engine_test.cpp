@@ -184,8 +184,7 @@ void test_derived_stores() {
         Table table = casting.table();
         table.jobs += j, table.size = 2;
         inner.emplace_back(extents.data(), extents.size(), std::vector<FileSpec>{});
-        stores.derive(first + int32_t(j / 2),
-                      {table, &inner.back(), isa.kernels->mix, [](auto...) {}});
+        stores.derive(first + int32_t(j / 2), {table, &inner.back(), [](auto...) {}});
       }
       std::vector<Fault> found(1);
       run(actual.table(), stores, Schedule(actual.table(), stores), *isa.kernels,

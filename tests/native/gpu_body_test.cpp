@@ -21,15 +21,15 @@ uint64_t address_of(const std::vector<T>& values) {
 template <class Adjust>
 std::vector<Fault> run_emulated(Case& data, const FittedSpline* curve, std::optional<Kernel> survey,
                                 Adjust adjust) {
-  const GpuTable table(data.table(), curve, survey);
   const std::vector<Extent> extents = data.extents();
+  const Stores stores(extents.data(), extents.size(), {});
+  const GpuTable table(data.table(), stores, curve, survey);
   // The table is written in one place and read in another, as it is for a GPU.
   std::vector<char> device(table.size());
   std::vector<Launch> launches;
   {
     std::vector<char> host(table.size());
-    launches =
-        table.write(host.data(), address_of(device), Stores(extents.data(), extents.size(), {}));
+    launches = table.write(host.data(), address_of(device), stores);
     std::copy(host.begin(), host.end(), device.begin());
   }
   for (Launch& launch : launches) {

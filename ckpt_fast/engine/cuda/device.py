@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from ckpt_fast import _cpu
-from ckpt_fast.engine.tables import AnyStore, Records
+from ckpt_fast.engine.tables import AnyStore, Bytes, Records
 from ckpt_fast.errors import DeviceError
 from ckpt_fast.formats.state_dicts import is_plain
 from ckpt_fast.tensors.catalog import Store
 
 if TYPE_CHECKING:
     import torch
+
+_UPLOAD_BYTES = 32 << 20
 
 
 class Kernels(Protocol):
@@ -129,6 +131,18 @@ def extents_on(gpu: Gpu, stores: Sequence[AnyStore]) -> Records:
     extents["address"] = addresses = [*map(gpu.address_of, stores)]
     extents["size"] = [store.nbytes if at else 0 for store, at in zip(stores, addresses)]  # type: ignore[union-attr]
     return extents
+
+
+def upload(gpu: Gpu, values: Bytes) -> torch.Tensor:
+    """A copy on the device, which is whole when this returns."""
+    device, stream = gpu.allocate(len(values)), gpu.current_stream()
+    host = gpu.pinned(min(len(values), _UPLOAD_BYTES))
+    for start in range(0, len(values), _UPLOAD_BYTES):
+        part = values[start : start + _UPLOAD_BYTES]
+        host.numpy()[: len(part)] = part
+        stream.copy([(device[start : start + len(part)], host[: len(part)])])
+        stream.synchronize()
+    return device
 
 
 def editable(record: bytes) -> Records:

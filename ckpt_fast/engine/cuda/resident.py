@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 class Resident:
     def __init__(self, gpu: Gpu, work: Work, spline: _cpu.Spline, extrapolate: bool) -> None:
         self._gpu, self._work = gpu, work
-        table = _cpu.GpuTable(work.table(), spline)
+        extents = extents_on(gpu, work.stores)
+        table = _cpu.GpuTable(work.table(), extents, spline)
         self._host, self._device = gpu.pinned(table.size), gpu.allocate(table.size)
         self._faults = slice(table.faults_offset, table.faults_offset + 8 * (len(work.jobs) + 1))
-        extents = extents_on(gpu, work.stores)
         launches = table.write(self._host.numpy(), self._device.data_ptr(), extents)
         # The first launch finds the weights at t, and is the only one that changes.
         self._follow, self._sums = editable(launches[0]), launches[1:]

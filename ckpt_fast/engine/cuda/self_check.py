@@ -10,13 +10,13 @@ import numpy as np
 from ckpt_fast import _cpu, dtypes
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.cuda.device import Gpu
+from ckpt_fast.engine.cuda.device import Gpu, upload
 from ckpt_fast.engine.cuda.resident import Resident
 from ckpt_fast.engine.cuda.streaming import Streamer
 from ckpt_fast.engine.masks import Masks
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.statistics import Surveyor
-from ckpt_fast.engine.tables import AnyStore, Bytes, Records, Work
+from ckpt_fast.engine.tables import AnyStore, Bytes, Product, Records, Work
 from ckpt_fast.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -34,23 +34,16 @@ def check(gpu: Gpu) -> None:
     # With this bit clear every float is below 2. The rest has infinities and NaN among it.
     ordinary = arbitrary & np.uint8(0xBF)
     mixed = np.where(np.arange(len(arbitrary)) // 256 % 4 == 1, arbitrary, ordinary)
-    on_device = _upload(gpu, ordinary)
+    on_device = upload(gpu, ordinary)
     passes = (
         _sums_agree(gpu, mixed)
+        and _products_agree(gpu, ordinary)
         and _curves_agree(gpu, ordinary, on_device)
         and _statistics(Streamer(gpu, [on_device], _UNCHECKED))
         == _statistics(Host([ordinary], _UNCHECKED))
     )
     if not passes:
         raise DeviceError(f"it disagrees with the CPU engine on {gpu.device}")
-
-
-def _upload(gpu: Gpu, values: Bytes) -> torch.Tensor:
-    host, device, stream = gpu.pinned(len(values)), gpu.allocate(len(values)), gpu.current_stream()
-    host.numpy()[:] = values
-    stream.copy([(device, host)])
-    stream.synchronize()
-    return device
 
 
 def _masks(count: int) -> Records:
@@ -87,11 +80,21 @@ def _sums_agree(gpu: Gpu, noise: Bytes) -> bool:
     return fault == Host(theirs.stores, Settings()).mix(theirs)
 
 
+def _products_agree(gpu: Gpu, noise: Bytes) -> bool:
+    product = Product(noise, 0, nbytes=4 * 40 * 28, columns=28, rank=8, dtype=_cpu.F32)
+    ours, theirs = _sample(noise, 2), _sample(noise, 2)
+    for work in ours, theirs:
+        work.inputs[1::2] = tables.operands(2, 0, _cpu.F32)
+    Streamer(gpu, [*ours.stores, product], _UNCHECKED).mix(ours)
+    Host([*theirs.stores, product], _UNCHECKED).mix(theirs)
+    return np.array_equal(ours.stores[1], theirs.stores[1])  # type: ignore[arg-type]
+
+
 def _curves_agree(gpu: Gpu, noise: Bytes, on_device: torch.Tensor) -> bool:
     spline, t = _cpu.Spline([0, 0.2, 0.7, 1], 3), 0.3
     theirs = replace(_sample(noise, 4), weights=np.array(spline.weights(t)))
     expected: Bytes = theirs.stores[1]  # type: ignore[assignment]
-    results, host = _upload(gpu, expected), gpu.pinned(len(expected))
+    results, host = upload(gpu, expected), gpu.pinned(len(expected))
     Host(theirs.stores, _UNCHECKED).mix(theirs)
     ours = replace(theirs, stores=[on_device, results], weights=np.ones(4))
     (resident := Resident(gpu, ours, spline, extrapolate=False)).step(t)

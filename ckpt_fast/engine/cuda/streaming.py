@@ -20,11 +20,11 @@ from ckpt_fast import _cpu
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.blocks import Measurer
 from ckpt_fast.engine.cpu import Host
-from ckpt_fast.engine.cuda.device import Gpu, extents_on
+from ckpt_fast.engine.cuda.device import Gpu, extents_on, upload
 from ckpt_fast.engine.cuda.ring import SLOTS, Ring
 from ckpt_fast.engine.cuda.surveying import DeviceMeasurer
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import AnyStore, Fault, Progress, Records, Work
+from ckpt_fast.engine.tables import AnyStore, Fault, Product, Progress, Records, Work
 from ckpt_fast.engine.windows import windows, work_of
 
 if TYPE_CHECKING:
@@ -53,7 +53,12 @@ class Streamer:
         empty = np.empty(0, np.uint8)
         # On the device, a window's two buffers follow the stores. On the host, the slots do.
         self._extents = extents_on(gpu, [*stores, empty, empty])
-        self._buffer_extents = self._extents[-2:].view(np.int64)
+        self._factors: dict[int, torch.Tensor] = {}
+        for index, store in enumerate(stores):
+            if type(store) is Product:
+                if id(store.factors) not in self._factors:
+                    self._factors[id(store.factors)] = upload(gpu, store.factors)
+                self._extents[index] = store.extent(self._factors[id(store.factors)].data_ptr())
         self._staged = self._extents["address"][:-2] == 0
         on_host = [store if staged else empty for store, staged in zip(stores, self._staged)]
         self._host = Host([*on_host, *[empty] * SLOTS], settings)
@@ -101,7 +106,7 @@ class Streamer:
     def _prepare(
         self, window: _cpu.Window, number: int, filler: ThreadPoolExecutor | None
     ) -> _Flight:
-        slot, table = self._ring.slots[number], _cpu.GpuTable(window)
+        slot, table = self._ring.slots[number], _cpu.GpuTable(window, self._extents)
         table_at, saves_at = window.load_bytes, window.load_bytes + table.size
         if slot.reserve(saves_at + window.save_bytes, window.done < 1):
             self._device_buffers[number] = self._gpu.allocate(len(slot.host))
@@ -116,7 +121,8 @@ class Streamer:
         if table_at and filling is None:
             self._fill(window, number)
         base = self._device_buffers[number].data_ptr()
-        self._buffer_extents[:] = base, table_at, base + saves_at, window.save_bytes
+        self._extents[-2] = tables.extent(base, table_at)
+        self._extents[-1] = tables.extent(base + saves_at, window.save_bytes)
         launches = table.write(slot.array[table_at:], base + table_at, self._extents)
         faults_at = table_at + table.faults_offset
         return _Flight(window, number, faults_at, saves_at, launches, filling)

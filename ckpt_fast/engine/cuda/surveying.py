@@ -57,7 +57,7 @@ class _DeviceSurvey:
         """The arrays follow the table to the device, and come back as the kernel leaves them."""
         if not len(self._work.jobs):
             return
-        table = _cpu.GpuTable(self._work.table(), survey=kernel)
+        table = _cpu.GpuTable(self._work.table(), self._extents, survey=kernel)
         size = table.size + sum(array.nbytes for array in arrays.values())
         host, device = self._gpu.pinned(size), self._gpu.allocate(size)
         launches = table.write(buffer := host.numpy(), device.data_ptr(), self._extents)
