@@ -47,8 +47,7 @@ class IdleGpu:
 @pytest.fixture
 def gpu(monkeypatch):
     idle = IdleGpu()
-    for module in ("engine.backends", "sinks.slider"):
-        monkeypatch.setattr(f"ckpt_fast.{module}.gpu_for", lambda _: idle)
+    monkeypatch.setattr("ckpt_fast.engine.backends.gpu_for", lambda _: idle)
     return idle
 
 

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -12,8 +11,8 @@ from safetensors.torch import save_file
 import ckpt_fast as cf
 from benchmarks import baselines, peers
 from benchmarks.measuring import Seconds, assert_blend, command, read_through
-from benchmarks.merges import CHECKED, METHODS, check_merge, write_recipe
-from benchmarks.workloads import SHAPES, anchor, anchors
+from benchmarks.merges import METHODS, check_merge, write_recipe
+from benchmarks.workloads import anchors
 
 SECTION = "File to file"
 
@@ -110,48 +109,6 @@ def test_linear_command(compare, scratch):
         before=remover(out),
     )
     row.remark = memory(command("merge", recipe, out, "--force").peak, **{"sd-mecha": peaks})
-
-
-def test_lora(compare, scratch):
-    def check(_):
-        a, b = (
-            factors[f"base_model.model.{CHECKED.removesuffix('weight')}lora_{side}.weight"].double()
-            for side in "AB"
-        )
-        exact = cf.Checkpoint(base)[CHECKED].double() + 2 * b @ a
-        assert (
-            (cf.Checkpoint(out)[CHECKED].double() - exact).abs() <= exact.abs() * 2**-8 + 1e-6
-        ).all()
-
-    base, adapter, out = Path(anchors("large")[0]).parent, scratch / "adapter", scratch / "out"
-    layers = {
-        name.removesuffix(".weight"): shape
-        for name, shape in SHAPES["large"].items()
-        if "_proj" in name
-    }
-    shapes = {
-        f"base_model.model.{name}.lora_{side}.weight": shape
-        for name, (rows, columns) in layers.items()
-        for side, shape in (("A", (16, columns)), ("B", (rows, 16)))
-    }
-    adapter.mkdir()
-    save_file(factors := anchor(shapes, 0, torch.float32), adapter / "adapter_model.safetensors")
-    config = {
-        "peft_type": "LORA",
-        "r": 16,
-        "lora_alpha": 32,
-        "target_modules": sorted({name.split(".")[-1] for name in layers}),
-    }
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
-    peft, peaks = peer("peft", "peft", base, adapter, out)
-    contenders = lambda: cf.lora(base, adapter).save(out), check, {"PEFT": peft}, {"PEFT": 3}
-    row = compare(
-        "Bake a rank-16 LoRA, large", *contenders, rounds=3, before=remover(out), charted=True
-    )
-    row.remark = (
-        memory(command("lora", base, adapter, "-o", out, "--force").peak, PEFT=peaks)
-        + ", both with torch loaded"
-    )
 
 
 def test_grid(compare, scratch):

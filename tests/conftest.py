@@ -40,7 +40,6 @@ def lazy_gpu(emulate, monkeypatch):
         return None if settings.route == "cpu" else gpu
 
     monkeypatch.setattr("ckpt_fast.engine.backends.gpu_for", gpu_for)
-    monkeypatch.setattr("ckpt_fast.sinks.slider.gpu_for", gpu_for)
     return gpu
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,12 +15,12 @@ from ckpt_fast.cli.options import (
     OneSource,
     Sources,
     Writer,
+    by_pattern,
     parse_numbers,
-    split_list,
     writes,
 )
 from ckpt_fast.cli.terminal import notice
-from ckpt_fast.errors import ArgumentError, counted
+from ckpt_fast.errors import counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
@@ -51,18 +51,7 @@ def blend(
     factors: Factors = False,
 ) -> None:
     """Write the weighted sum of checkpoints. The weights are equal by default."""
-    rules: dict[str, Any] = {}
-    for rule in weights_for or []:
-        pattern, equals, values = rule.rpartition("=")
-        if not equals:
-            raise ArgumentError(
-                f"--weights-for takes PATTERN=WEIGHTS, such as mlp=0.2,0.8, not {rule!r}"
-            )
-        if pattern.strip() in rules or (pattern.strip() == "*" and weights is not None):
-            raise ArgumentError(f"the weights for {pattern.strip()!r} are given twice")
-        rules[pattern.strip()] = split_list(values)
-    equal = [1 / len(sources)] * len(sources)
-    rules.setdefault("*", equal if weights is None else split_list(weights))
+    rules = by_pattern("weights", weights, weights_for, [1 / len(sources)] * len(sources))
     writer.write(
         [linear.blend(sources, rules, like=like, key=key, io=io, factors=factors)], [output]
     )

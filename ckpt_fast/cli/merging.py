@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from ckpt_fast.cli.options import Destination, IoMode, Key, OneSource, Writer, parse_numbers, writes
+from ckpt_fast.cli.options import (
+    Destination,
+    IoMode,
+    Key,
+    OneSource,
+    Writer,
+    by_pattern,
+    parse_numbers,
+    writes,
+)
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods import adapter_extraction, adapter_sums
 from ckpt_fast.methods.lora import lora as bake
@@ -59,7 +68,15 @@ def lora(
     adapters: Adapters,
     output: Destination,
     strengths: Annotated[
-        str | None, typer.Option(help="One for each adapter; 1 by default.")
+        str | None,
+        typer.Option(help="One for each adapter; 1 by default. 0:1 is a gradient over the layers."),
+    ] = None,
+    strengths_for: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=STRENGTHS",
+            help="For the base's tensors whose names match: text_encoder=0.5. Repeatable.",
+        ),
     ] = None,
     residual: Annotated[
         bool, typer.Option("--residual", help="The base is as PiSSA or its like left it.")
@@ -68,7 +85,7 @@ def lora(
     io: IoMode = "auto",
 ) -> None:
     """Bake LoRA adapters into a model."""
-    given = None if strengths is None else parse_numbers(strengths, "--strengths")
+    given = by_pattern("strengths", strengths, strengths_for, [1] * len(adapters))
     writer.write([bake(base, adapters, given, residual=residual, key=key, io=io)], [output])
 
 

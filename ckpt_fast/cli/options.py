@@ -18,7 +18,7 @@ import typer
 from ckpt_fast.arguments import number
 from ckpt_fast.cli.terminal import print_table, progress_bar
 from ckpt_fast.engine.settings import Route, Settings
-from ckpt_fast.errors import counted, printable, warn
+from ckpt_fast.errors import ArgumentError, counted, printable, warn
 from ckpt_fast.sinks import preview, saving, scale_out
 from ckpt_fast.sinks.outputs import Output, lay_out, output_path
 from ckpt_fast.sinks.results import DEFAULT_SHARD_SIZE, Blend
@@ -155,3 +155,21 @@ def _print_preview(outputs: Sequence[Output]) -> None:
         f"would read {format_size(read)} ({read:,} bytes) "
         f"and write {format_size(written)} ({written:,} bytes)"
     )
+
+
+def by_pattern(
+    option: str, usual: str | None, special: list[str] | None, default: list[float]
+) -> dict[str, Any]:
+    """From --OPTION, and each --OPTION-for PATTERN=VALUES."""
+    rules: dict[str, Any] = {}
+    for rule in special or []:
+        pattern, equals, values = rule.rpartition("=")
+        if not equals:
+            raise ArgumentError(
+                f"--{option}-for takes PATTERN={option.upper()}, such as mlp=0.2,0.8, not {rule!r}"
+            )
+        if pattern.strip() in rules or (pattern.strip() == "*" and usual is not None):
+            raise ArgumentError(f"the {option} for {pattern.strip()!r} are given twice")
+        rules[pattern.strip()] = split_list(values)
+    rules.setdefault("*", default if usual is None else split_list(usual))
+    return rules

@@ -21,6 +21,7 @@ from ckpt_fast.errors import (
 )
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.safetensors_header import read_header
+from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of, find_weights
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import (
     Io,
@@ -80,17 +81,17 @@ def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origi
         return _open_module(source, key)
     if isinstance(source, Mapping):
         return _open_mapping(source, "a state dict", key)
+    if components := components_of(source):
+        return _open_pipeline(source, components)
     raise ArgumentError(
         f"a {type(source).__name__} is not a checkpoint. Give a path, a list of shard paths, "
-        "a dict of tensors or a module"
+        "a dict of tensors, a module or a diffusers pipeline"
     )
 
 
 def _open_mapping(
     content: Mapping[str, Any], label: str, key: str | None
 ) -> tuple[Catalog, Origin]:
-    from ckpt_fast.formats.state_dicts import catalog_of_tensors, find_weights
-
     weights, used_key = find_weights(content, label, key)
     return replace(catalog_of_tensors(weights, label), key=used_key), Origin(label, label)
 
@@ -113,6 +114,37 @@ def _open_module(module: Any, key: str | None) -> tuple[Catalog, Origin]:
         config = json.loads(edits["config.json"])
         edits["config.json"] = encode_json({**config, "architectures": [type(module).__name__]})
     return catalog, replace(origin, edits=edits, module=module)
+
+
+def _open_pipeline(pipeline: Any, components: Mapping[str, Any]) -> tuple[Catalog, Origin]:
+    """As its directory would be opened."""
+    import tempfile
+
+    import torch
+
+    parts, stems = [], {}
+    edits: dict[str, bytes | Path | None] = {
+        directories.PIPELINE: pipeline.to_json_string().encode()
+    }
+    for folder, component in components.items():
+        if isinstance(component, torch.nn.Module):
+            part, origin = _open_module(component, None)
+            parts.append(_in_folder(part, folder))
+            stems[folder], files = origin.stems.get("", "model"), origin.edits
+        else:  # tokenizers and schedulers can write only to files
+            with tempfile.TemporaryDirectory() as scratch:
+                component.save_pretrained(scratch)
+                paths = filter(Path.is_file, Path(scratch).rglob("*"))
+                files = {str(path.relative_to(scratch)): path.read_bytes() for path in paths}
+        edits.update({f"{folder}/{name}": content for name, content in files.items()})
+    label = type(pipeline).__name__
+    return unite(parts), Origin(label, label, stems=stems, edits=edits, module=pipeline)
+
+
+def _in_folder(part: Catalog, folder: str) -> Catalog:
+    return (
+        part.take(range(len(part)), [f"{folder}/{name}" for name in part.names]) if folder else part
+    )
 
 
 def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, Origin]:
@@ -247,9 +279,7 @@ def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, 
     for folder, chosen in directories.weights_by_folder(listed).items():
         for path in (directory / folder / name for name in chosen):
             part, part_files = _open_file(path, key, io)
-            if folder:
-                part = part.take(range(len(part)), [f"{folder}/{name}" for name in part.names])
-            parts.append(part)
+            parts.append(_in_folder(part, folder))
             files += part_files
             stems[folder] = _stem(path)
     if not parts:

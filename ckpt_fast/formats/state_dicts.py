@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -119,6 +120,13 @@ def _state_dicts(
                 yield prefix + name, value
             if depth < _MAX_DEPTH:
                 yield from _state_dicts(value, f"{prefix}{name}.", depth + 1)
+
+
+def components_of(pipeline: Any) -> dict[str, Any]:
+    """Those of a diffusers pipeline, by the names of their folders; none, for anything else."""
+    kind = getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", ())
+    found = pipeline.components if isinstance(pipeline, kind) else {}
+    return {name: own for name, own in found.items() if own is not None}
 
 
 def describe(name: str, tensor: torch.Tensor, label: str) -> tuple[Shape, Dtype]:

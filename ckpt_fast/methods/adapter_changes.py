@@ -29,9 +29,8 @@ class Change(NamedTuple):
     keeps_tie: bool = False  # a head that is tied to this embedding changes with it
 
 
-def changes_of(
-    adapter: Adapter, strength: float, model: Checkpoint, residual: bool
-) -> list[Change]:
+def changes_of(adapter: Adapter, model: Checkpoint, residual: bool) -> list[Change]:
+    """At a strength of one."""
     adapter = adapter_bases.without_second_names(adapter, model)
     deltas = parameter_deltas(adapter, model)
     if deltas and changed_base(adapter.config) and not residual:
@@ -40,7 +39,7 @@ def changes_of(
     adapter = replace(
         adapter, modules={k: own for k, own in adapter.modules.items() if k not in placed}
     )
-    return _Changes(adapter, model, residual, deltas).all(strength)
+    return _Changes(adapter, model, residual, deltas).all()
 
 
 def _needs_residual(adapter: Adapter, start: str | None) -> ArgumentError:
@@ -81,15 +80,14 @@ class _Changes:
             self._rows = {name: rows[stored.get(name, name)] for name in wanted}
         self._conv1d = conv1d_weights(self._base)
 
-    def all(self, strength: float) -> list[Change]:
+    def all(self) -> list[Change]:
         adapter, rows = self._adapter, self._rows
         whole = {
-            rows[name]: Change(rows[name], adapter.catalog.tensor(own), strength, True)
+            rows[name]: Change(rows[name], adapter.catalog.tensor(own), 1, True)
             for name, own in adapter.replacements.items()
         }
         added = [
-            Change(rows[own.name], own.tensor, strength * own.scale, False)
-            for own in self._parameter_deltas
+            Change(rows[own.name], own.tensor, own.scale, False) for own in self._parameter_deltas
         ]
         for name, module in adapter.modules.items():
             if module.kind != "none":
@@ -99,24 +97,24 @@ class _Changes:
                 # A weight that PEFT saved is already as the initialisation left it.
                 start = None if row in whole else start
                 tensor, weight = self._delta(name, target, scale, start)
-                added.append(Change(row, tensor, strength * weight, False))
+                added.append(Change(row, tensor, weight, False))
                 if "bias" in module.parts:
                     added.append(
                         Change(
                             rows[f"{name}.bias"],
                             adapter.tensor(name, "bias"),
-                            strength * scale,
+                            scale,
                             False,
                         )
                     )
             for part, changed in ("diff", f"{name}.weight"), ("diff_b", f"{name}.bias"):
                 if part in module.parts:
-                    added.append(Change(rows[changed], adapter.tensor(name, part), strength, False))
+                    added.append(Change(rows[changed], adapter.tensor(name, part), 1, False))
             if "tokens" in module.parts:
                 row = rows[f"{name}.weight"]
                 table = whole[row].tensor if row in whole else self._own(row)
                 table = adapter_bases.with_trained_tokens(adapter, name, table)
-                whole[row] = Change(row, table, strength, True, keeps_tie=True)
+                whole[row] = Change(row, table, 1, True, keeps_tie=True)
         if len({change.row for change in added}) < len(added):
             raise MismatchError(
                 f"{adapter.label} has both factors and a whole difference for one tensor"

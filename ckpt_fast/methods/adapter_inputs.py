@@ -7,9 +7,11 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ckpt_fast import dtypes
-from ckpt_fast.arguments import is_list, numbers
-from ckpt_fast.engine.reading import load_tensors, to_numpy
+from ckpt_fast.arguments import is_list
+from ckpt_fast.engine.reading import read_into
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.adapters import Adapter, read_adapter
@@ -25,25 +27,16 @@ _MLX_FILE = "adapters.safetensors"
 class Applied(NamedTuple):
     adapter: Adapter
     source: Checkpoint
-    weight: float
+    weight: float = 1.0
 
 
-def open_adapters(sources: Any, weights: Any, what: str, io: Io) -> list[Applied]:
-    """Each adapter with its weight, by default 1. A lone adapter or number need not be in a list."""
+def open_adapters(sources: Any, io: Io) -> list[Applied]:
+    """A lone adapter need not be in a list."""
     listed = sources if is_list(sources) and not hasattr(sources, "state_dict") else [sources]
     if any(hasattr(source, "peft_config") for source in listed):
         raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
     opened = [_with_trained_tensors(own, io) for own in open_all([*map(_final_file, listed)], io)]
-    values = (
-        [1.0] * len(opened)
-        if weights is None
-        else numbers(weights if is_list(weights) else [weights], what)
-    )
-    if len(values) != len(opened):
-        raise ArgumentError(f"there are {len(opened)} adapters but {len(values)} {what}")
-    return [
-        Applied(read_adapter(c.catalog, c.origin), c, value) for c, value in zip(opened, values)
-    ]
+    return [Applied(read_adapter(own.catalog, own.origin), own) for own in opened]
 
 
 def _final_file(source: Any) -> Any:
@@ -72,11 +65,11 @@ def scale_of(adapter: Adapter, name: str) -> float:
 
 def _alpha(adapter: Adapter, name: str) -> float:
     tensor = adapter.tensor(name, "alpha")
-    if tensor.dtype.kind == "float":
-        values = to_numpy(tensor, dtypes.F64).ravel().tolist()
-    else:
-        own = adapter.modules[name].parts["alpha"]
-        values = load_tensors(adapter.catalog.select([own]))[own].flatten().tolist()
+    if tensor.dtype.kind not in ("float", "integer"):
+        raise FormatError(f"{adapter.label}: the alpha of {name!r} is {tensor.dtype}")
+    is_float = tensor.dtype.kind == "float"
+    values = np.empty(math.prod(tensor.shape), np.float64 if is_float else str(tensor.dtype))
+    read_into(tensor, values, 0, dtypes.F64 if is_float else None)
     if len(values) != 1 or not math.isfinite(values[0]):
         raise FormatError(f"{adapter.label}: the alpha of {name!r} is not one finite number")
     return float(values[0])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast import dtypes
-from ckpt_fast.arguments import whole_number
+from ckpt_fast.arguments import is_list, numbers, whole_number
 from ckpt_fast.engine.plan import copy_plan
 from ckpt_fast.engine.reading import first_difference, to_numpy
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError
@@ -50,7 +50,12 @@ def combine_adapters(
     Factors are concatenated, so ranks add up, unless `rank` truncates the result by SVD.
     """
     limit = None if rank is None else whole_number(rank, "rank", 1)
-    opened = open_adapters(adapters, weights, "weights", io)
+    opened = open_adapters(adapters, io)
+    if weights is not None:
+        values = numbers(weights if is_list(weights) else [weights], "weights")
+        if len(values) != len(opened):
+            raise ArgumentError(f"there are {len(opened)} adapters but {len(values)} weights")
+        opened = [own._replace(weight=value) for own, value in zip(opened, values)]
     weighted = [(adapter, weight) for adapter, _, weight in opened if weight] or [
         (opened[0][0], 0.0)
     ]

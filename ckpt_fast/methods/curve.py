@@ -14,9 +14,9 @@ from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.methods.inputs import aligned
 from ckpt_fast.models.checkpoint import Source
+from ckpt_fast.sinks.curve_slider import CurveSlider, point_on
 from ckpt_fast.sinks.placing import Target
 from ckpt_fast.sinks.results import Batch, Blend
-from ckpt_fast.sinks.slider import Slider, point_on
 from ckpt_fast.storage.files import Io
 
 # Anchors closer than this share of the whole span make weights too large for an fp32 sum.
@@ -107,7 +107,9 @@ class Curve:
         """The blends at many points, to compute in one pass over the anchors."""
         return Batch(self(t, extrapolate) for t in numbers(points, "the points"))
 
-    def bind(self, target: Target, *, check_finite: bool = True, route: Route = "auto") -> Slider:
+    def bind(
+        self, target: Target, *, check_finite: bool = True, route: Route = "auto"
+    ) -> CurveSlider:
         """A slider that writes points of this curve into a module or a dict of tensors."""
         settings = Settings(check_finite, route=route)
-        return Slider(self._alignment, self._spline, self.extrapolate, target, settings)
+        return CurveSlider(self._alignment, self._spline, self.extrapolate, target, settings)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt_fast.arguments import is_list, number, numbers
-from ckpt_fast.dtypes import Flags, Floats
+from ckpt_fast.dtypes import Flags, Floats, Ints
 from ckpt_fast.errors import ArgumentError, counted, listing
 from ckpt_fast.models.layers import layer_of
 
@@ -68,6 +68,18 @@ def schedule(setting: Any, what: str) -> Schedule:
     return (Rule("*", _gradient(setting, what)),)
 
 
+def one_for_each(settings: Any, count: int, inputs: str, what: str) -> list[Schedule]:
+    """From a list with a setting for each input, or {pattern: such a list}. One needs no list."""
+    by_pattern = settings if isinstance(settings, Mapping) else {"*": settings}
+    rows = {pattern: list(row) if is_list(row) else [row] for pattern, row in by_pattern.items()}
+    for row in rows.values():
+        if len(row) != count:
+            raise ArgumentError(f"there are {count} {inputs} but {len(row)} {what}s")
+    if not isinstance(settings, Mapping):
+        return [schedule(setting, f"a {what}") for setting in rows["*"]]
+    return [schedule({key: row[k] for key, row in rows.items()}, f"a {what}") for k in range(count)]
+
+
 def _filter(entry: Any, what: str) -> Rule:
     if not isinstance(entry, Mapping) or "value" not in entry or set(entry) - {"filter", "value"}:
         raise ArgumentError(
@@ -113,6 +125,10 @@ class Tensors:
     @cached_property
     def positions(self) -> Floats:
         return depths(self.names) if self._positions is None else self._positions
+
+    def some(self, rows: Ints) -> Tensors:
+        """They keep their depths."""
+        return Tensors([self.names[row] for row in rows.tolist()], self.positions[rows])
 
     def matching(self, rule: Rule) -> Flags:
         if (key := (rule.pattern, rule.literal and rule.pattern != "*")) not in self._matches:

@@ -31,8 +31,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     """A read-only mapping from names to tensors. Opening reads headers only.
 
     `source` is a file, shard index, model directory, `hf://org/name[@revision]`, list of shards,
-    dict of tensors, module or Blend. `key` picks one dict of a training checkpoint. `io` forces "mmap" or
-    "pread". Each lookup returns a new CPU tensor that owns its memory.
+    dict of tensors, module, diffusers pipeline or Blend. `key` picks one dict of a training checkpoint.
+    `io` forces "mmap" or "pread". Each lookup returns a new CPU tensor that owns its memory.
     """
 
     catalog: Catalog

@@ -78,6 +78,13 @@ def can_untie(config: Config) -> bool:
     return not masked and not config.get("is_encoder_decoder")
 
 
+def keeps_a_tied_head(config: Config) -> bool:
+    generates = re.search(
+        "ForConditionalGeneration|MaskedLM|PreTraining|MTModel", str(config.get("architectures"))
+    )
+    return generates is not None and says_tied(config) and not can_untie(config)
+
+
 def _stating(model: Checkpoint, tied: bool) -> Checkpoint:
     def edit(config: Config) -> Config:
         sections = configs.text_sections(config)

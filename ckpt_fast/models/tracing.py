@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckpt_fast.dtypes import Ints, Shape
+from ckpt_fast.formats.state_dicts import components_of
 from ckpt_fast.models.conversions import Conversion, Part
 from ckpt_fast.tensors.expressions import Runs
 
@@ -27,7 +28,8 @@ def models_in(module: Any, prefix: str = "") -> list[tuple[str, Any]]:
     """The transformers models that a module is or holds, each after the prefix of its names."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if kind is None or not hasattr(module, "named_children"):
-        return []
+        components = components_of(module).items()
+        return [own for name, part in components for own in models_in(part, f"{name}/")]
     if isinstance(module, kind):
         return [(prefix, module)]
     return [

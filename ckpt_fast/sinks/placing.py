@@ -14,7 +14,7 @@ from ckpt_fast.engine import tables
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing
-from ckpt_fast.formats.state_dicts import catalog_of_tensors
+from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of
 from ckpt_fast.models import names, ties, tracing
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conversions import Conversion, Part
@@ -49,9 +49,14 @@ def tensors_of(target: Target) -> dict[str, torch.Tensor]:
         own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
         own.update(target.named_buffers(remove_duplicate=False))
         return own
+    if components := components_of(target):
+        modules = {k: own for k, own in components.items() if isinstance(own, torch.nn.Module)}
+        return {
+            f"{k}/{name}": t for k, own in modules.items() for name, t in tensors_of(own).items()
+        }
     if not isinstance(target, Mapping) or isinstance(target, Checkpoint):
         raise ArgumentError(
-            f"the target must be a module or a dict of tensors, not {type(target).__name__}"
+            f"the target must be a module, a pipeline or a dict of tensors, not {type(target).__name__}"
         )
     return {name: value for name, value in target.items() if isinstance(value, torch.Tensor)}
 

@@ -12,6 +12,7 @@ from ckpt_fast import _cpu, dtypes
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import host_address
 from ckpt_fast.engine.plan import Plan
+from ckpt_fast.engine.products import is_products
 from ckpt_fast.engine.reading import bytes_of, copies_of
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT
@@ -46,7 +47,7 @@ def with_own_anchors(task: Task, homes: Sequence[Settings], host: Settings) -> P
             twins.setdefault(same or number, []).append(number)
     by_home: dict[Settings, list[list[int]]] = {}
     for numbers in twins.values():
-        home = next((home_of[n] for n in numbers if home_of[n] is not host), host)
+        home = next((home_of[n] for n in numbers if home_of[n] != host), host)
         by_home.setdefault(home, []).append(numbers)
     for home, groups in by_home.items():
         copies = copies_of([bytes_of(stores[numbers[0]]) for numbers in groups], home)
@@ -74,6 +75,8 @@ def settle(task: Task, outputs: list[torch.Tensor], gpu: Gpu | None, home: Setti
             orders[row], outputs[slot] = order, output.permute(order)
 
     def is_addressable(store: Store) -> bool:
+        if is_products(store):
+            return True
         if gpu is not None:
             return bool(gpu.address_of(store))
         return isinstance(store, SourceFile) or bool(host_address(store))

@@ -10,8 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ckpt_fast.dtypes import Dtype, Ints, Shape
-from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
+from ckpt_fast.dtypes import Dtype, Flags, Ints, Shape
+from ckpt_fast.tensors.catalog import (
+    Catalog,
+    Expression,
+    Store,
+    Stored,
+    catalog_of,
+    everything_under,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -139,3 +146,8 @@ class Called(Derivation):
     # Takes a function that reads the inputs, and whether a result must be finite. It returns a
     # new CPU tensor of this dtype.
     function: Callable[[Callable[[], list[torch.Tensor]], bool], torch.Tensor]
+
+
+def needs_torch(stores: Sequence[Store]) -> Flags:
+    """For each store, and then for an absent one, whether it is worked out by any torch code."""
+    return np.array([*(Called in map(type, everything_under([own])) for own in stores), False])

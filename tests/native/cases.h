@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <memory>
 #include <random>
 #include <vector>
@@ -33,7 +34,31 @@ class Case {
   std::vector<Extent> extents() {
     std::vector<Extent> result;
     for (auto& store : stores) result.push_back({uintptr_t(store.data()), int64_t(store.size())});
+    for (auto [store, product] : products_)
+      product.address = result[store].address, result[store] = product;
     return result;
+  }
+
+  // Makes some inputs of the plain sums products, whose factors are new stores.
+  void add_products() {
+    for (const Job& job : jobs) {
+      const int64_t usual = pick(2) ? 4 + 4 * pick(40) : 1 + pick(150);
+      for (int k = 0; job.op == kSum && k < job.inputs; ++k) {
+        if (pick(2)) continue;
+        const int64_t columns = pick(8) ? usual : 1 + pick(150),
+                      first = pick(8) ? columns * pick(3) : pick(9);
+        const int64_t rows = (first + job.start + job.count + columns - 1) / columns;
+        const int32_t rank = kRankMultiple * pick(3), dtype = pick(8) ? kF32 : kF64,
+                      size = item_size(dtype);
+        const int64_t length =
+            rank * (rows + (columns + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple);
+        const auto store = int32_t(stores.size());
+        stores.emplace_back(length * size);
+        fill({0, store, dtype}, length, random_(), false, pick(9) == 0);
+        products_[store] = {0, rows * columns * size, columns, rank, dtype};
+        inputs[job.first_input + k] = {first * size, store, dtype};
+      }
+    }
   }
 
   std::vector<Fault> run_on_cpu(const Kernels& kernels, int threads) {
@@ -129,6 +154,7 @@ class Case {
   }
 
   std::vector<std::shared_ptr<std::vector<double>>> factors_;  // copies of a case share them
+  std::map<int32_t, Extent> products_;
   std::mt19937 random_;
   bool aligned_ = false;
 };

@@ -51,9 +51,17 @@ void test_mixing(Digest& digest) {
   bypassing.mix = [](const Mix& mix, int64_t begin, int64_t end, bool) {
     return streamed->mix(mix, begin, end, true);
   };
+  one_by_one.multiply = bypassing.multiply = [](const Product& product, int32_t dtype,
+                                                int64_t begin, int64_t end, char* out) {
+    for (int64_t i = 0, first = begin * product.columns; i < (end - begin) * product.columns; ++i) {
+      if (dtype == kF64) reinterpret_cast<double*>(out)[i] = element_of<double>(product, first + i);
+      if (dtype == kF32) reinterpret_cast<float*>(out)[i] = element_of<float>(product, first + i);
+    }
+  };
   int faulty = 0;
   for (uint32_t seed = 0; seed < 500; ++seed) {
-    const Case fresh(seed);
+    Case fresh(seed);
+    if (seed % 4 == 0) fresh.add_products();
     Case expected = fresh;
     const std::vector<Fault> faults = expected.run_on_cpu(one_by_one, 1);
     faulty += faults[0] != kNoFault;

@@ -147,5 +147,8 @@ int main() {
     test_statistics(fresh);
     test_spline_on_the_device(fresh, seed);
     test_unequal_bytes_give_the_same_fault(fresh);
+    Case multiplying = fresh;
+    multiplying.add_products();
+    check_against_the_cpu(multiplying, multiplying);
   }
 }
