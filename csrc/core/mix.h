@@ -15,7 +15,7 @@ struct alignas(16) Product {
   const char* left;   // [rows][rank]
   const char* right;  // [columns / kPanel][rank][kPanel]
   int64_t columns;
-  int64_t first;  // which of its elements is a tensor's element 0
+  int64_t first;  // which of its elements is a tensor's element 0; less than a row either way
   int32_t rank;
 };
 

@@ -62,8 +62,8 @@ CKPT_INLINE void multiply(const Product& product, int64_t row, int64_t column,
 template <class Number>
 CKPT_INLINE Number element_of(const Product& product, int64_t index) {
   Number value[1][1];
-  index += product.first;
-  multiply<Scalar<Number>>(product, index / product.columns, index % product.columns, value);
+  index += product.first + product.columns;  // which is then not negative
+  multiply<Scalar<Number>>(product, index / product.columns - 1, index % product.columns, value);
   return value[0][0];
 }
 

@@ -98,11 +98,14 @@ class Stores {
   std::atomic<int> kept_open_{0};
 };
 
+// For the tensor that starts `offset` bytes into the store.
 inline Product product_of(const Extent& extent, int64_t offset) {
   const int64_t size = item_size(extent.dtype);
   const int64_t padded = (extent.columns + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple;
-  const char* const right = reinterpret_cast<const char*>(extent.address);
-  return {right + padded * extent.rank * size, right, extent.columns, offset / size, extent.rank};
+  const int64_t first = offset / size, rows = first / extent.columns;
+  const uint64_t left = extent.address + (padded + rows) * extent.rank * size;
+  return {reinterpret_cast<const char*>(left), reinterpret_cast<const char*>(extent.address),
+          extent.columns, first % extent.columns, extent.rank};
 }
 
 // Where a job's first element lies in the store of its output.

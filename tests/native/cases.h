@@ -54,7 +54,8 @@ class Case {
             rank * (rows + (columns + kColumnMultiple - 1) / kColumnMultiple * kColumnMultiple);
         const auto store = int32_t(stores.size());
         stores.emplace_back(length * size);
-        fill({0, store, dtype}, length, random_(), false, pick(9) == 0);
+        const bool wild = pick(9) == 0;
+        fill({0, store, dtype}, length, random_(), false, wild);
         products_[store] = {0, rows * columns * size, columns, rank, dtype};
         inputs[job.first_input + k] = {first * size, store, dtype};
       }
