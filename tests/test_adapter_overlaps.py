@@ -107,3 +107,16 @@ def test_peft_loads_unlike_adapters_combined_or_they_are_refused(first, second, 
     torch.testing.assert_close(
         logits(loaded), logits(load_causal(tmp_path / "out")), atol=2e-4, rtol=1e-4
     )
+
+
+def test_an_embedding_that_cannot_be_untied_from_its_head_is_refused(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM, BertModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    config = BertConfig(num_hidden_layers=1, **sizes)
+    (base := BertForMaskedLM(config)).save_pretrained(tmp_path / "base")
+    adapted(base, tmp_path / "adapter", 0, target_modules=["word_embeddings"])
+    with pytest.raises(cf.ArgumentError, match="cannot be saved with the two untied"):
+        cf.lora(tmp_path / "base", tmp_path / "adapter")
+    with pytest.warns(cf.CheckpointWarning, match="also any head tied to it"):
+        cf.lora(BertModel(config), tmp_path / "adapter")

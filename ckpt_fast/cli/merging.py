@@ -14,6 +14,7 @@ from ckpt_fast.cli.options import (
     Writer,
     by_pattern,
     parse_numbers,
+    split_list,
     writes,
 )
 from ckpt_fast.errors import ArgumentError
@@ -78,6 +79,10 @@ def lora(
             help="For the base's tensors whose names match: text_encoder=0.5. Repeatable.",
         ),
     ] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(help="The adapters' components to bake, such as denoiser,text_encoder."),
+    ] = None,
     residual: Annotated[
         bool, typer.Option("--residual", help="The base is as PiSSA or its like left it.")
     ] = False,
@@ -86,7 +91,20 @@ def lora(
 ) -> None:
     """Bake LoRA adapters into a model."""
     given = by_pattern("strengths", strengths, strengths_for, [1] * len(adapters))
-    writer.write([bake(base, adapters, given, residual=residual, key=key, io=io)], [output])
+    writer.write(
+        [
+            bake(
+                base,
+                adapters,
+                given,
+                only=split_list(only) if only else None,
+                residual=residual,
+                key=key,
+                io=io,
+            )
+        ],
+        [output],
+    )
 
 
 @writes

@@ -15,7 +15,7 @@ from ckpt_fast.dtypes import F32, F64, Dtype
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import ITEM_SIZE, AnyStore, Bytes, Product, Records
+from ckpt_fast.engine.tables import ABSENT, ITEM_SIZE, AnyStore, Bytes, Product, Records
 from ckpt_fast.engine.tasks import Task
 from ckpt_fast.tensors.catalog import Catalog, Store, Stored, catalog_of
 from ckpt_fast.tensors.expressions import Gathered, LowRank
@@ -129,6 +129,8 @@ def unjoined(task: Task) -> tuple[Task, Records]:
             ]
             shifts = (gathered.runs.starts - starts)[runs]
             own["offset"][:, column] += shifts * ITEM_SIZE[own["dtype"][:, column]]
+            empty = np.array([not part.sides[1] for part in gathered.stores])
+            own["store"][empty[own["store"][:, column] - len(stores)], column] = ABSENT
             stores += gathered.stores
     cut = Task(replace(plan, stores=stores), type(pieces).joined(all_pieces))
     return cut, tables.joined(all_inputs).reshape(-1, plan.width)

@@ -159,7 +159,7 @@ def read_adapter(catalog: Catalog, origin: Origin) -> Adapter:
     modules: dict[str, Module] = {}
     others = {}
     for name in catalog.names:
-        bare = name.removeprefix(PEFT_PREFIX)
+        bare = re.sub(r"\.diff_m$", ".modulation.diff", name.removeprefix(PEFT_PREFIX))  # Wan's
         if (found := _PART.fullmatch(bare)) is None:
             if ".original_module." not in bare:  # PEFT's copy of what a trained module replaced
                 others[_WRAPPED.sub("", bare)] = name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,8 +14,9 @@ from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats.adapter_configs import changed_base
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods import adapter_bases
-from ckpt_fast.methods.adapter_changes import Change, changes_of
+from ckpt_fast.methods.adapter_changes import changes_of
 from ckpt_fast.methods.adapter_inputs import Applied, notes_on_scales, with_their_tokenizer
+from ckpt_fast.methods.adapter_places import Change
 from ckpt_fast.methods.schedules import Schedule, Tensors
 from ckpt_fast.models import precision, roles, ties
 from ckpt_fast.models.checkpoint import Checkpoint
@@ -38,13 +40,7 @@ class Baking:
         self.notes = (
             notes + more + [note for own in opened for note in _notes_on(own.adapter, residual)]
         )
-        # Input 0 is the base. Each adapter has one for its additions, and one for its replacements.
-        inputs = [
-            (number, chosen)
-            for number, own in enumerate(changes)
-            for replaces in (False, True)
-            if (chosen := [change for change in own if change.replaces == replaces])
-        ]
+        inputs = [(number, chosen) for number, own in enumerate(changes) for chosen in _inputs(own)]
         self._adapters = [number for number, _ in inputs]
         self.replaces = np.array([chosen[0].replaces for _, chosen in inputs], dtype=bool)
         labels = [opened[number].adapter.label for number in self._adapters]
@@ -87,9 +83,15 @@ def _tying(
         alike = alike and not adapter.config.get("use_dora")
         if not touched or not strength or alike or not ties.says_tied(model.config):
             continue
-        if ties.keeps_a_tied_head(model.config):
+        # PEFT loads any other whole tensor into the base, where the head shares it.
+        alone = any(
+            not change.replaces or _is_saved_module(adapter, model.catalog.names[change.row])
+            for change in own
+            if change.row in touched
+        )
+        if alone and ties.keeps_a_tied_head(model.config):
             raise ArgumentError(
-                f"{adapter.label} adapts the embedding and not the head, but {model.label} is an "
+                f"{adapter.label} adapts the embedding or the head alone, but {model.label} is an "
                 "encoder-decoder or masked language model, which cannot be saved with the two untied. "
                 "PEFT's merge_and_unload changes both, and so gives other logits than the adapter does"
             )
@@ -104,26 +106,36 @@ def _tying(
 def _under_all_names(changes: list[Change], model: Checkpoint, adapter: Adapter) -> list[Change]:
     """With the changes that a tied tensor's other names share."""
     catalog = model.catalog
-    kept = {(own.row, own.replaces): own for own in changes}
+    kept = {own.row: own for own in changes if own.replaces}
     listed = adapter.config.get("trainable_token_indices")
     by_module = isinstance(listed, dict) and len(listed) > 1
     for own in (own for own in changes if own.keeps_tie):
         owner = catalog.owner(catalog.names[own.row])
         for row in (catalog.rows[name] for name in catalog.names if catalog.owner(name) == owner):
-            other = kept.setdefault((row, True), own._replace(row=row))
+            other = kept.setdefault(row, own._replace(row=row))
             if by_module and other.keeps_tie and other.tensor is not own.tensor:
                 raise ArgumentError(
                     f"{adapter.label} trains tokens of both {owner!r} and a tensor tied to it; "
                     "merge it with PEFT"
                 )
             if not other.keeps_tie and not _is_saved_module(adapter, catalog.names[row]):
-                kept[row, True] = own._replace(row=row)
-    return list(kept.values())
+                kept[row] = own._replace(row=row)
+    return [*(own for own in changes if not own.replaces), *kept.values()]
 
 
 def _is_saved_module(adapter: Adapter, name: str) -> bool:
     """Whether PEFT trained a copy of it, as against saving the tensor as it was."""
     return name.removesuffix(".weight").endswith(tuple(adapter.config.get("modules_to_save") or ()))
+
+
+def _inputs(changes: list[Change]) -> list[list[Change]]:
+    """Each has one change at most for a tensor. Additions come first, and replacements last."""
+    groups: dict[tuple[bool, int], list[Change]] = {}
+    seen: Counter[tuple[bool, int]] = Counter()
+    for change in changes:
+        seen[key := (change.replaces, change.row)] += 1
+        groups.setdefault((change.replaces, seen[key]), []).append(change)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _plan(model: Checkpoint, inputs: list[list[Change]], labels: list[str]) -> Plan:

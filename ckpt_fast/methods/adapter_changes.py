@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from ckpt_fast import dtypes
 from ckpt_fast.errors import ArgumentError, MismatchError
@@ -13,20 +12,13 @@ from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.methods import adapter_bases
 from ckpt_fast.methods.adapter_deltas import RECOMPUTABLE_STARTS, Delta
 from ckpt_fast.methods.adapter_inputs import scale_of
-from ckpt_fast.methods.adapter_names import conv1d_weights, locate, stack_of
-from ckpt_fast.methods.adapter_parameters import ParameterDelta, parameter_deltas, stored_names
+from ckpt_fast.methods.adapter_names import conv1d_weights, stack_of
+from ckpt_fast.methods.adapter_parameters import ParameterDelta, parameter_deltas
+from ckpt_fast.methods.adapter_places import Change, Places
 from ckpt_fast.models import ties
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.tensors.catalog import Stored
 from ckpt_fast.tensors.expressions import Called, LowRank
-
-
-class Change(NamedTuple):
-    row: int
-    tensor: Stored
-    weight: float
-    replaces: bool  # the change is then `tensor` minus the base's own
-    keeps_tie: bool = False  # a head that is tied to this embedding changes with it
 
 
 def changes_of(adapter: Adapter, model: Checkpoint, residual: bool) -> list[Change]:
@@ -54,30 +46,15 @@ class _Changes:
         self, adapter: Adapter, model: Checkpoint, residual: bool, deltas: list[ParameterDelta]
     ) -> None:
         self._parameter_deltas = deltas
-        self._adapter, self._model, self._base, self._residual = (
-            adapter,
-            model,
-            model.catalog,
-            residual,
-        )
+        self._adapter, self._model, self._residual = adapter, model, residual
         modules = {name: module.parts.keys() for name, module in adapter.modules.items()}
         wanted = [
             f"{name}.weight" for name, parts in modules.items() if parts - {"diff_b", "alpha"}
         ]
         wanted += [f"{name}.bias" for name, parts in modules.items() if parts & {"bias", "diff_b"}]
-        wanted, labels = (
-            list(dict.fromkeys([*wanted, *(own.name for own in deltas), *adapter.replacements])),
-            (adapter.label, model.label),
-        )
-        is_text = adapter_bases.is_text(adapter)
-        try:
-            self._rows = locate(wanted, self._base, labels, is_text)
-        except MismatchError:
-            # Only now, since importing transformers takes seconds.
-            if not (stored := stored_names(model)):
-                raise
-            rows = locate([stored.get(name, name) for name in wanted], self._base, labels, is_text)
-            self._rows = {name: rows[stored.get(name, name)] for name in wanted}
+        wanted += [*(own.name for own in deltas), *adapter.replacements]
+        self._places = Places(list(dict.fromkeys(wanted)), adapter, model)
+        self._base, self._rows = self._places.catalog, self._places.rows
         self._conv1d = conv1d_weights(self._base)
 
     def all(self) -> list[Change]:
@@ -121,7 +98,7 @@ class _Changes:
             )
         for change in (changes := [*added, *whole.values()]):
             self._check(change)
-        return changes
+        return self._places.in_base(changes)
 
     def _own(self, row: int) -> Stored:
         return self._base.tensor(self._base.names[row])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list
 from ckpt_fast.engine.reading import read_into
-from ckpt_fast.errors import ArgumentError, FormatError, MismatchError
+from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, unknown
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.adapters import Adapter, read_adapter
+from ckpt_fast.methods.adapter_names import component_of
 from ckpt_fast.models import tokenizers, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint, open_all
 from ckpt_fast.models.conflicts import chat_template
@@ -37,6 +39,26 @@ def open_adapters(sources: Any, io: Io) -> list[Applied]:
         raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
     opened = [_with_trained_tensors(own, io) for own in open_all([*map(_final_file, listed)], io)]
     return [Applied(read_adapter(own.catalog, own.origin), own) for own in opened]
+
+
+def with_only(opened: Sequence[Applied], components: Sequence[str]) -> list[Applied]:
+    """Less the modules of a diffusion model's other components."""
+
+    def kept(named: dict[str, Any]) -> dict[str, Any]:
+        return {name: own for name, own in named.items() if component_of(name)[0] in components}
+
+    held = {component_of(name)[0] for own in opened for name in own.adapter.modules}
+    if odd := [name for name in components if name not in held]:
+        raise unknown("component of the adapters", odd[0], sorted(held))
+    return [
+        own._replace(
+            adapter=replace(
+                whole, modules=kept(whole.modules), replacements=kept(whole.replacements)
+            )
+        )
+        for own in opened
+        for whole in [own.adapter]
+    ]
 
 
 def _final_file(source: Any) -> Any:

@@ -3,33 +3,49 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckpt_fast.errors import MismatchError, counted, listing
 from ckpt_fast.models import names, towers
 from ckpt_fast.models.layers import layer_of
 from ckpt_fast.tensors.catalog import Catalog
 
-# kohya joins a module's path with underscores, after a word for the component. These are where the
-# component may lie: in a diffusers directory, in a single-file checkpoint, or as the whole base.
-_DENOISER = ("unet/", "transformer/", "model.diffusion_model.", "")
-_TEXT_ENCODER = (
-    "text_encoder/",
-    "cond_stage_model.transformer.",
-    "conditioner.embedders.0.transformer.",
-    "",
-)
-_KOHYA = {
-    "lora_unet_": _DENOISER,
-    "lora_transformer_": _DENOISER,
-    "lora_te_": _TEXT_ENCODER,
-    "lora_te1_": _TEXT_ENCODER,
-    "lora_te2_": ("text_encoder_2/", ""),
-    "lora_te3_": ("text_encoder_3/", ""),
-    "lora_": ("",),
-    "lycoris_": _DENOISER,
+
+class _Component(NamedTuple):
+    starts: str  # its modules' names, as kohya, diffusers and ComfyUI write them
+    places: tuple[
+        str, ...
+    ]  # in a diffusers directory, or a single file; or else it is the whole base
+
+
+_COMFY = r"text_encoders\.{}\.transformer\."
+_T5 = "text_encoders.t5xxl.transformer."
+DENOISER = "denoiser"
+COMPONENTS = {
+    "text_encoder": _Component(
+        r"lora_te1?_|text_encoder\.|" + _COMFY.format(r"(?!clip_g|t5xxl)\w+"),
+        (
+            "text_encoder/",
+            "cond_stage_model.transformer.",
+            "conditioner.embedders.0.transformer.",
+            "text_encoders.clip_l.transformer.",
+        ),
+    ),
+    "text_encoder_2": _Component(
+        r"lora_te2_|text_encoder_2\.|" + _COMFY.format("clip_g"),
+        ("text_encoder_2/", "text_encoders.clip_g.transformer.", _T5),
+    ),
+    "text_encoder_3": _Component(
+        r"lora_te3_|text_encoder_3\.|" + _COMFY.format("t5xxl"),
+        ("text_encoder_3/", "text_encoder_2/", _T5),
+    ),
+    DENOISER: _Component(
+        r"(lora_(unet_|transformer_)?|lycoris_|(model\.)?diffusion_model\.|unet\.|transformer\.)?",
+        ("unet/", "transformer/", "model.diffusion_model."),
+    ),
 }
-_ANY_DENOISER = re.compile(r"^(diffusion_model|unet|transformer)\.")
+_START = re.compile("|".join(f"(?P<{name}>{own.starts})" for name, own in COMPONENTS.items()))
 _PREDICTOR = re.compile(r"(^|\.)mtp[._]")
 _CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
@@ -70,22 +86,37 @@ def find(
             raise
         tower = set(towers.language_tower(base))
         found = _match(dotted, [name for name in places if name in tower], base, labels)
-    for name in set(dotted).difference(found):
-        rest = _ANY_DENOISER.sub("", name)
-        if rest != name and (
-            own := [place + rest for place in _DENOISER if place + rest in base.rows]
-        ):
-            found[name] = base.rows[own[0]]
-    if len(dotted) < len(wanted):
-        flattened: dict[str, list[int]] = {}
-        for row, name in enumerate(base.names):
-            flattened.setdefault(name.replace(".", "_"), []).append(row)
-        for name in set(wanted).difference(dotted):
-            if len(matches := _kohya_rows(name, flattened)) > 1:
-                raise MismatchError(
-                    f"{name!r} of {labels[0]} could be any of:{listing([base.names[r] for r in matches])}"
-                )
-            found.update((name, row) for row in matches)
+    return found | by_component(
+        [name for name in wanted if name not in found], base.names, labels[0]
+    )
+
+
+def component_of(name: str) -> tuple[str, str]:
+    """And the rest of the name."""
+    start: Any = _START.match(name)
+    return start.lastgroup, name[start.end() :]
+
+
+def by_component(wanted: Sequence[str], given: Sequence[str], label: str) -> dict[str, int]:
+    """The place among the given names of each wanted one, within its component. Dots may be underscores."""
+    flattened: dict[str, list[int]] = {}
+    for row, name in enumerate(given if wanted else ()):
+        flattened.setdefault(name.replace(".", "_"), []).append(row)
+    found: dict[str, int] = {}
+    for name in wanted:
+        component, rest = component_of(name)
+        paths = [rest.replace(".", "_")]
+        if component != DENOISER:  # transformers 5 dropped this level from some
+            paths += [paths[0].removeprefix("text_model_"), f"text_model_{paths[0]}"]
+        places = (place.replace(".", "_") for place in (*COMPONENTS[component].places, ""))
+        rows = next(
+            filter(None, (flattened.get(place + path) for place in places for path in paths)), []
+        )
+        if len(rows) > 1:
+            raise MismatchError(
+                f"{name!r} of {label} could be any of:{listing([given[r] for r in rows])}"
+            )
+        found.update((name, row) for row in rows)
     return found
 
 
@@ -96,11 +127,10 @@ def _match(
     return {name: base.rows[places[row]] for name, row in zip(wanted, rows) if row >= 0}
 
 
-def locate(
+def find_weights(
     wanted: Sequence[str], base: Catalog, labels: tuple[str, str], is_text: bool
 ) -> dict[str, int]:
-    """The same, where each must have a row of its own."""
-    # torch's attention has a weight that is not a module's.
+    """The same, also for the weight of torch's attention, which is not a module's."""
     fused = {
         name: name.removesuffix("weight") + "in_proj_weight"
         for name in wanted
@@ -108,28 +138,29 @@ def locate(
     }
     fused = fused if any(name.endswith("in_proj_weight") for name in base.names) else {}
     found = find([*wanted, *fused.values()], base, labels, is_text)
-    found = {name: found[own] for name in wanted for own in (fused.get(name), name) if own in found}
+    return {name: found[own] for name in wanted for own in (fused.get(name), name) if own in found}
+
+
+def check_found(
+    wanted: Sequence[str], found: Mapping[str, int], given: Sequence[str], labels: tuple[str, str]
+) -> None:
+    """Each wanted name must have a place of its own."""
     if homeless := [name for name in wanted if name not in found]:
+        lacking = {component_of(name)[0] for name in homeless}
+        fitting = sorted({component_of(name)[0] for name in found})
+        remedy = (
+            f"To bake just the rest of it, pass only={fitting} (--only {','.join(fitting)})."
+            if fitting and lacking.isdisjoint(fitting)
+            else "If the adapter was trained on a model with another head or layout, load that model and "
+            "pass it as the base."
+        )
         raise MismatchError(
             f"{labels[1]} has no place for {counted(len(homeless), 'tensor')} "
-            f"of {labels[0]}:{listing(homeless, 20)}\n"
-            "If the adapter was trained on a model with another head or layout, load that model and "
-            "pass it as the base."
+            f"of {labels[0]}:{listing(homeless, 20)}\n{remedy}"
         )
     owners: dict[int, str] = {}
     for name, row in sorted(found.items()):
         if owners.setdefault(row, name) != name:
             raise MismatchError(
-                f"{name!r} and {owners[row]!r} of {labels[0]} both map to {base.names[row]!r}"
+                f"{name!r} and {owners[row]!r} of {labels[0]} both map to {given[row]!r}"
             )
-    return found
-
-
-def _kohya_rows(name: str, flattened: dict[str, list[int]]) -> list[int]:
-    word = next(word for word in _KOHYA if name.startswith(word))
-    rest = name.removeprefix(word)
-    # transformers 5 dropped the `text_model.` level of its text encoders.
-    paths = [
-        place + path for place in _KOHYA[word] for path in (rest, rest.removeprefix("text_model_"))
-    ]
-    return next(filter(None, (flattened.get(path.replace(".", "_")) for path in paths)), [])

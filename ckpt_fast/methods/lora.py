@@ -16,7 +16,7 @@ from ckpt_fast.engine.reading import read_into, round_to
 from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import warn
 from ckpt_fast.methods.adapter_baking import Baking
-from ckpt_fast.methods.adapter_inputs import Applied, open_adapters
+from ckpt_fast.methods.adapter_inputs import Applied, open_adapters, with_only
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.schedules import Schedule, as_json, one_for_each
 from ckpt_fast.models import opening, ties
@@ -36,6 +36,7 @@ def lora(
     adapters: Sequence[Source] | Source,
     strengths: Any = None,
     *,
+    only: Sequence[str] | str | None = None,
     residual: bool = False,
     key: str | None = None,
     io: Io = "auto",
@@ -43,14 +44,21 @@ def lora(
     """The base with some adapters baked in, summed in fp32 and rounded once.
 
     Strengths default to 1. Like the weights of `blend`, they may vary with the names and depths of the
-    base's tensors. `residual` says that the base is as an initialisation such as PiSSA left it.
+    base's tensors. `only` names the components to bake, such as "denoiser" and "text_encoder".
+    `residual` says that the base is as an initialisation such as PiSSA left it.
     """
     opened = open_adapters(adapters, io)
+    components = [only] if isinstance(only, str) else list(only or ())
+    opened = with_only(opened, components) if components else opened
     schedules = _schedules([1] * len(opened) if strengths is None else strengths, len(opened))
     opened = [own._replace(weight=_nominal(rules)) for own, rules in zip(opened, schedules)]
     # An adapter names the modules of a live model, not the tensors that it would save.
     return Baked(
-        opening.opened(Checkpoint(base, key, io=io), as_saved=False), opened, schedules, residual
+        opening.opened(Checkpoint(base, key, io=io), as_saved=False),
+        opened,
+        schedules,
+        residual,
+        components,
     )
 
 
@@ -68,7 +76,12 @@ class Baked(Blend):
     """A base with adapters."""
 
     def __init__(
-        self, base: Checkpoint, opened: list[Applied], strengths: list[Schedule], residual: bool
+        self,
+        base: Checkpoint,
+        opened: list[Applied],
+        strengths: list[Schedule],
+        residual: bool,
+        only: list[str],
     ) -> None:
         self._base, self._opened, self._residual = base, opened, residual
         self._baking = baking = Baking(base, opened, residual)
@@ -79,6 +92,7 @@ class Baked(Blend):
             "inputs": [own.source.origin.name for own in opened],
             "strengths": [*map(as_json, strengths)],
             **({"residual": True} if residual else {}),
+            **({"only": only} if only else {}),
         }
         review = functools.partial(_warn_if_erased, plan, baking)
         super().__init__(

@@ -57,7 +57,7 @@ def model_of(config: Mapping[str, Any]) -> list[tuple[str, Any]]:
 def conversions(models: list[tuple[str, Any]], shapes: Mapping[str, Shape]) -> Iterator[Conversion]:
     """How some models would be saved now; then, lazily, the ways that their kind is published."""
     for way in ("as loaded", "by default", "transposed") if models else ():
-        with suppress(_Untraceable):
+        with suppress(UntraceableError):
             found = [_conversion(prefix, model, way, shapes) for prefix, model in models]
             yield Conversion(
                 *({k: v for own in side for k, v in own.items()} for side in zip(*found))
@@ -81,14 +81,15 @@ def _conversion(prefix: str, model: Any, way: str, shapes: Mapping[str, Shape]) 
     model._weight_conversions = rules
     own = {prefix + name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     live = {name: shape for name, shape in shapes.items() if own.get(name) == shape}
-    return _trace(functools.partial(revert_weight_conversion, model), prefix, live)
+    return trace(functools.partial(revert_weight_conversion, model), prefix, live)
 
 
-class _Untraceable(Exception):
+class UntraceableError(Exception):
     """A rule does arithmetic, or moves elements one by one."""
 
 
-def _trace(convert: Any, prefix: str, shapes: Mapping[str, Shape]) -> Conversion:
+def trace(convert: Any, prefix: str, shapes: Mapping[str, Shape]) -> Conversion:
+    """What a function makes of a state dict of these shapes. It sees their names without `prefix`."""
     import torch
 
     names, tracer = list(shapes), _Tracer()
@@ -107,7 +108,7 @@ def _trace(convert: Any, prefix: str, shapes: Mapping[str, Shape]) -> Conversion
         with Tracing():
             saved = convert({name[len(prefix) :]: own for name, own in zip(names, live)})
     except Exception as error:
-        raise _Untraceable from error
+        raise UntraceableError from error
     parts = {}
     for name, tensor in ((prefix + name, tensor) for name, tensor in saved.items()):
         shape, number = tuple(tensor.shape), numbers.get(_storage(tensor))
@@ -142,7 +143,7 @@ class _Tracer:
         if name in ("contiguous", "clone"):
             return args[0]
         if name.endswith("_") and not name.endswith("__"):
-            raise _Untraceable
+            raise UntraceableError
         result = call(*args, **kwargs)
         if name in ("cat", "stack"):
             outer = math.prod(result.shape[: kwargs.get("dim", args[1] if args[1:] else 0)])
@@ -156,7 +157,7 @@ class _Tracer:
     def positions(self, tensor: torch.Tensor, multiple: int = 0) -> tuple[int, Ints]:
         """A length that divides `multiple`, and the position of each run of it in the tensor."""
         if _storage(tensor) not in self._storages:
-            raise _Untraceable
+            raise UntraceableError
         own_unit, own, _ = self._storages[_storage(tensor)]
         axes = [(size, step) for size, step in zip(tensor.shape, tensor.stride()) if size > 1]
         run, start = 1, int(tensor.storage_offset())
@@ -164,7 +165,7 @@ class _Tracer:
             run *= axes.pop()[0]
         unit = math.gcd(own_unit, run, start, multiple, *(step for _, step in axes))
         if tensor.numel() > unit * _MOST_RUNS:
-            raise _Untraceable
+            raise UntraceableError
         places = np.array([start])
         for size, step in [*axes, (run // unit, unit)]:
             places = (places[:, None] + step * np.arange(size)).ravel()
