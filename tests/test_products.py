@@ -72,12 +72,23 @@ def test_a_factor_that_is_not_finite_is_found(device):
         cf.lora(base, adapter).state_dict(device=device)
 
 
-def test_baking_needs_no_torch(tmp_path):
+@pytest.mark.filterwarnings("ignore:truncating")
+def test_baking_and_combining_need_no_torch(tmp_path):
     base, adapter = case(torch.bfloat16)
     adapter.update({"0.alpha": torch.tensor(3), "1.alpha": torch.tensor(1.5).half()})
     paths = save(tmp_path / "base.safetensors", base), save(tmp_path / "lora.safetensors", adapter)
     code = "import sys, ckpt_fast as cf; sys.modules['torch'] = None\n"
-    code += "cf.lora(*sys.argv[1:3]).save(sys.argv[3])"
+    code += (
+        "cf.lora(sys.argv[1], cf.combine_adapters(sys.argv[2:3] * 2, rank=20)).save(sys.argv[3])"
+    )
     result = python(code, *paths, tmp_path / "out.safetensors")
     assert result.returncode == 0, result.stderr
-    assert_identical(load(tmp_path / "out.safetensors"), cf.lora(base, adapter).state_dict())
+    expected = cf.lora(base, cf.combine_adapters([adapter] * 2, rank=20).state_dict())
+    assert_identical(load(tmp_path / "out.safetensors"), expected.state_dict())
+
+
+def test_a_truncated_sum_that_cancels_is_zero():
+    base, adapter = case(torch.float32)
+    nothing = cf.combine_adapters([adapter, adapter], [1, -1], rank=1)
+    assert nothing.error == 0
+    assert_identical(cf.lora(base, nothing).state_dict(), base)

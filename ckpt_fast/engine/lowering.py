@@ -21,7 +21,7 @@ from ckpt_fast.engine.tasks import Pieces, Task, explain, tasks_of
 from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
-from ckpt_fast.tensors.expressions import Derivation, Gathered, LowRank, Rounded
+from ckpt_fast.tensors.expressions import Constant, Derivation, Gathered, LowRank, Rounded
 
 _NEW = -2  # a store that has no number yet
 
@@ -109,6 +109,8 @@ def _lower_stores(
 def _lower_store(store: Expression, offsets: Ints, sizes: Ints, settings: Settings) -> AnyStore:
     if not sizes.any():
         return np.empty(0, np.uint8)
+    if isinstance(store, Constant):
+        return np.frombuffer(store.data, np.uint8)
     if isinstance(store, Derivation):
         inputs = tuple(lowered(tensor, settings) for tensor in store.inputs)
         return derivations.store_for(replace(store, inputs=inputs), settings)

@@ -20,7 +20,7 @@ from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress, Work
 from ckpt_fast.engine.tasks import Task, between
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Store, everything_under
-from ckpt_fast.tensors.expressions import Called, Gathered, LowRank, Rounded
+from ckpt_fast.tensors.expressions import Called, Constant, Gathered, LowRank, Rounded
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
@@ -76,7 +76,8 @@ def execute(
 
 def _is_native(stores: Sequence[Store]) -> bool:
     return all(
-        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank) for store in stores
+        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank | Constant)
+        for store in stores
     )
 
 

@@ -78,14 +78,17 @@ def _tying(
     pair = {model.catalog.rows[name] for name in names if name}
     for (adapter, _, strength), own in zip(opened, changes):
         touched = pair.intersection(change.row for change in own if not change.keeps_tie)
-        alike = len(touched) == 2 and adapter.config.get("ensure_weight_tying")
         # DoRA normalizes an embedding by column, and a head by row.
-        alike = alike and not adapter.config.get("use_dora")
+        tying = adapter.config.get("ensure_weight_tying") and not adapter.config.get("use_dora")
+        alike = tying and (len(touched) == 2 or names[0] is None)
         if not touched or not strength or alike or not ties.says_tied(model.config):
             continue
-        # PEFT loads any other whole tensor into the base, where the head shares it.
+        # PEFT loads any other whole tensor into the base, where the head shares it. A head that the
+        # adapter holds, and that changes nothing, is a copy of its embedding.
+        headless = not any(map(ties.is_head, adapter.replacements))
         alone = any(
-            not change.replaces or _is_saved_module(adapter, model.catalog.names[change.row])
+            not change.replaces
+            or (headless and _is_saved_module(adapter, model.catalog.names[change.row]))
             for change in own
             if change.row in touched
         )

@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list, numbers, whole_number
-from ckpt_fast.engine.plan import copy_plan
-from ckpt_fast.engine.reading import first_difference, to_numpy
+from ckpt_fast.dtypes import Dtype
+from ckpt_fast.engine.plan import Plan, line_up
+from ckpt_fast.engine.reading import first_difference, statistics_of
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError
 from ckpt_fast.formats.adapter_configs import COMPONENT, CONFIG, PEFT_PREFIX, changed_base
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.formats.sources import Origin
-from ckpt_fast.formats.state_dicts import catalog_of_tensors
 from ckpt_fast.methods.adapter_inputs import (
     notes_on_scales,
     open_adapters,
@@ -24,18 +26,27 @@ from ckpt_fast.methods.adapter_inputs import (
 )
 from ckpt_fast.methods.adapter_names import is_kohya
 from ckpt_fast.methods.adapter_outputs import MadeAdapter, unscaled_config
+from ckpt_fast.methods.factor_sums import FactorSum, Term, summed
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.linear import blend
 from ckpt_fast.models import vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint, Source
 from ckpt_fast.storage.files import Io, encode_json
-
-if TYPE_CHECKING:
-    import torch
+from ckpt_fast.tensors.catalog import Stored, catalog_of
+from ckpt_fast.tensors.expressions import constant
 
 Weighted = Sequence[tuple[Adapter, float]]
+Holders = Sequence[
+    tuple[Adapter, str, float]
+]  # of one module: each one's name for it, and its weight
 
+_ONE = constant(np.ones(()))
 _INHERITED = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "bias")
+
+
+class _Sum(NamedTuple):
+    dtype: Dtype
+    terms: list[tuple[Adapter, Stored, float]]
 
 
 def combine_adapters(
@@ -68,15 +79,15 @@ def combine_adapters(
             own = name if _is_pefts(adapter) else name.removeprefix(component)
             holders.setdefault(own, []).append((adapter, name, weight))
     _check_overlaps([adapter for adapter, _ in weighted], holders)
-    tensors, ranks, energies = _replacements(weighted, holders), {}, {}
+    for adapter, _ in weighted:
+        _check_finite(adapter)
+    sums, ranks, energies = _replacements(weighted, holders), {}, {}
     for name, own_holders in holders.items():
-        b, a = _concatenated(own_holders)
-        if limit is not None:
-            b, a, energies[name] = _truncated(b, a, limit)
-        ranks[name] = len(a)
-        tensors.update(_named(name if for_peft else None, *own_holders[0][:2], b, a))
+        factors = summed(terms := _terms(own_holders), limit)
+        ranks[name], energies[name] = factors.rights[0].shape[0], factors.energies
+        sums.update(_named(name if for_peft else None, own_holders, terms, factors))
 
-    catalog = catalog_of_tensors(tensors, "the adapter")
+    catalog = _plan(sums, [adapter for adapter, _ in weighted]).catalog()
     files = tuple(file for _, source, _ in opened for file in source.origin.files)
     origin = Origin("the adapter", "", files, stems={"": "pytorch_lora_weights"})
     if for_peft:
@@ -89,10 +100,8 @@ def combine_adapters(
         [weight for _, _, weight in opened],
     )
     recipe = {"method": "combine_adapters", "inputs": names, "weights": given, "rank": limit}
-    result = MadeAdapter(
-        copy_plan(catalog, "the adapter").catalog(), model, recipe, announced(notes)
-    )
-    result._record({name: energies.get(name, (0, 0)) for name in ranks}, limit)
+    result = MadeAdapter(catalog, model, recipe, announced(notes))
+    result._record(energies, limit)
     return result
 
 
@@ -182,71 +191,69 @@ def _component(weighted: Weighted) -> str:
     return found.pop() if found else ""
 
 
-def _concatenated(
-    holders: Sequence[tuple[Adapter, str, float]],
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """B and A in fp64, with each weight and scale folded into B."""
-    import torch
+def _check_finite(adapter: Adapter) -> None:
+    factors = adapter.catalog.select(
+        own.parts[side] for own in adapter.modules.values() for side in "ab"
+    )
+    if (bad := statistics_of([factors]).summary()["finite"] < factors.counts).any():
+        name = factors.names[bad.argmax()]
+        raise NonFiniteError(f"{adapter.label} holds NaN or infinity in {name!r}", name)
 
-    lefts, rights, forms = [], [], set()
-    for adapter, name, weight in holders:
-        a, b = adapter.tensor(name, "a"), adapter.tensor(name, "b")
-        lefts.append(
-            torch.from_numpy(to_numpy(b, dtypes.F64)).flatten(1)
-            * (weight * scale_of(adapter, name))
-        )
-        rights.append(torch.from_numpy(to_numpy(a, dtypes.F64)).flatten(1))
-        forms.add((b.shape[0], a.shape[1:], adapter.modules[name].is_embedding))
-        if not (lefts[-1].isfinite().all() and rights[-1].isfinite().all()):
-            raise NonFiniteError(f"{adapter.label} holds NaN or infinity in {name!r}", name)
+
+def _terms(holders: Holders) -> list[Term]:
+    terms = [
+        Term(adapter.tensor(name, "b"), adapter.tensor(name, "a"), weight * scale_of(adapter, name))
+        for adapter, name, weight in holders
+    ]
+    forms = {
+        (b.shape[0], a.shape[1:], adapter.modules[name].is_embedding)
+        for (b, a, _), (adapter, name, _) in zip(terms, holders)
+    }
     if len(forms) > 1:
-        raise MismatchError(f"the adapters are for different shapes of {name!r}")
-    return torch.cat(lefts, dim=1), torch.cat(rights)
-
-
-def _truncated(
-    b: torch.Tensor, a: torch.Tensor, rank: int
-) -> tuple[torch.Tensor, torch.Tensor, tuple[float, float]]:
-    """The best factors of a rank, and the squared norms of what is lost and of the whole."""
-    import torch
-
-    # The SVD of a small core does for that of the full product, which is never formed.
-    (left, left_core), (right, right_core) = torch.linalg.qr(b), torch.linalg.qr(a.T)
-    u, values, vh = torch.linalg.svd(left_core @ right_core.T, full_matrices=False)
-    energies = float(values[rank:].square().sum()), float(values.square().sum())
-    if len(a) <= rank:
-        return b, a, energies
-    root = values[:rank].sqrt()
-    return left @ u[:, :rank] * root, root[:, None] * vh[:rank] @ right.T, energies
+        raise MismatchError(f"the adapters are for different shapes of {holders[0][1]!r}")
+    return terms
 
 
 def _named(
-    in_peft: str | None, adapter: Adapter, name: str, b: torch.Tensor, a: torch.Tensor
-) -> dict[str, torch.Tensor]:
-    """As PEFT names the factors of the module `in_peft`; or else as the adapter named its own."""
-    import torch
-
-    module, old_a, old_b = (
-        adapter.modules[name],
-        adapter.tensor(name, "a"),
-        adapter.tensor(name, "b"),
-    )
-    dtype = (dtypes.F64 if old_a.dtype is dtypes.F64 else dtypes.F32).to_torch()
-    names = dict(module.parts)
+    in_peft: str | None, holders: Holders, terms: list[Term], factors: FactorSum
+) -> dict[str, _Sum]:
+    """As PEFT names the factors of the module `in_peft`; or else as its first adapter named its own."""
+    adapters = [adapter for adapter, _, _ in holders]
+    names = dict((module := adapters[0].modules[holders[0][1]]).parts)
     if in_peft is not None:
         pattern = "lora_embedding_{}" if module.is_embedding else "lora_{}.weight"
         names = {side: f"{PEFT_PREFIX}{in_peft}.{pattern.format(side.upper())}" for side in "ab"}
     # diffusers gives all of a kohya file's modules one alpha, whatever their ranks.
-    b = b * len(a) if "alpha" in names else b
-    tensors = {
-        "a": a.reshape(len(a), *old_a.shape[1:]),
-        "b": b.reshape(*b.shape, *old_b.shape[2:]),
-        "alpha": torch.tensor(1),
+    undo = factors.rights[0].shape[0] if "alpha" in names else 1
+    parts = {
+        "a": [(adapter, own, 1.0) for adapter, own in zip(adapters, factors.rights)],
+        "b": [
+            (adapter, own, undo * term.weight)
+            for adapter, own, term in zip(adapters, factors.lefts, terms)
+        ],
+        "alpha": [(adapters[0], _ONE, 1.0)],
     }
-    return {own: tensors[part].to(dtype) for part, own in names.items()}
+    dtype = dtypes.F64 if terms[0].a.dtype is dtypes.F64 else dtypes.F32
+    return {own: _Sum(dtype, parts[part]) for part, own in names.items()}
 
 
-def _replacements(weighted: Weighted, adapted: Collection[str]) -> dict[str, torch.Tensor]:
+def _plan(sums: dict[str, _Sum], adapters: list[Adapter]) -> Plan:
+    columns = {id(adapter): column for column, adapter in enumerate(adapters)}
+    inputs: list[list[Any]] = [[] for _ in adapters]
+    rows, weights = np.full((len(adapters), len(sums)), -1), np.zeros((len(sums), len(adapters)))
+    for row, (name, own) in enumerate(sums.items()):
+        for adapter, tensor, weight in own.terms:
+            column = columns[id(adapter)]
+            rows[column, row], weights[row, column] = len(inputs[column]), weight
+            inputs[column].append((name, *tensor))
+    tensors = catalog_of(
+        [(name, *own.terms[0][1]._replace(dtype=own.dtype)) for name, own in sums.items()]
+    )
+    labels = [adapter.label for adapter in adapters]
+    return line_up(tensors, [*map(catalog_of, inputs)], list(rows), labels).weighted(weights)
+
+
+def _replacements(weighted: Weighted, adapted: Collection[str]) -> dict[str, _Sum]:
     """Whole tensors are deltas from a base that is not here; it cancels if their weights sum to one."""
     tensors = {}
     for name in dict.fromkeys(name for adapter, _ in weighted for name in adapter.replacements):
@@ -275,7 +282,8 @@ def _replacements(weighted: Weighted, adapted: Collection[str]) -> dict[str, tor
             Checkpoint.from_catalog(part, Origin(a.label, ""))
             for part, (a, _) in zip(parts, holders)
         ]
-        tensors.update(blend(sources, weights).state_dict())
+        whole = blend(sources, weights).catalog.tensor(own_name)
+        tensors[own_name] = _Sum(whole.dtype, [(holders[0][0], whole, 1.0)])
     return tensors
 
 

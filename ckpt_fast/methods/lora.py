@@ -149,7 +149,7 @@ def _warn_if_erased(plan: Plan, baking: Baking, dtype: Dtype | None) -> None:
         lost = np.equal(*round_to(np.stack([after, before]), kind))
         erased += int((lost & (after != before)).sum())
         meant += int((after != before).sum())
-    if 2 * erased > meant:
+    if 2 * erased > meant and kind.bits < dtypes.F32.bits:
         warn(
             f"rounding to {kind} erases the adapters' change to about {erased / meant:.0%} of the "
             "weights. Use a wider dtype, such as fp32, to keep it"

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
-from ckpt_fast.dtypes import Dtype, Flags, Ints, Shape
+from ckpt_fast.dtypes import F64, Dtype, Flags, Floats, Ints, Shape
 from ckpt_fast.tensors.catalog import (
     Catalog,
     Expression,
@@ -93,8 +93,24 @@ def rounded(result: Catalog, codes: Ints) -> Catalog:
 
 
 @dataclass(frozen=True, eq=False)
+class Constant(Expression):
+    """A few numbers that a method worked out."""
+
+    data: bytes
+    stores: ClassVar[list[Store]] = []  # type: ignore[misc]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+def constant(values: Floats) -> Stored:
+    return Stored(values.shape, F64, Constant(np.asarray(values, np.float64).tobytes()))
+
+
+@dataclass(frozen=True, eq=False)
 class Derivation(Expression):
-    """One tensor that Python works out from others."""
+    """One tensor that is worked out from others, by more than a sum."""
 
     inputs: tuple[Stored, ...]
     shape: Shape
