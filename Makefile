@@ -48,7 +48,7 @@ bench: $(VENV)/.dev $(BUILT) peers
 # In the active Python, with no network. docs/gpu.md lists what they need. Every part runs even if
 # another fails, and each can be run alone.
 GPU_PARTS := gpu-tests gpu-nvrtc gpu-bench-kernels gpu-bench-streams gpu-memcheck gpu-racecheck
-GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,chains contract \
+GPU_TESTS := $(PYTHON) -m pytest -q -k cuda $(addprefix tests/test_,$(addsuffix .py,chains contract products \
 	conversions curve dropin_files gpu_builds gpu_routes gpu_statistics memory_sinks merge slider \
 	special_tensors))
 GPU_BENCH := $(PYTHON) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
@@ -78,8 +78,8 @@ gpu-bench-streams: gpu-build
 gpu-memcheck gpu-racecheck: gpu-%: gpu-build
 	PATH="$$PATH:$${CUDA_HOME:-/usr/local/cuda}/bin" PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $* --error-exitcode 1 --kernel-name kns=ckpt_ \
-		$(PYTHON) -m pytest -q tests/test_gpu_statistics.py tests/test_slider.py \
-		-k "cuda and (bf16 or own_tensors or gaps)"
+		$(PYTHON) -m pytest -q tests/test_gpu_statistics.py tests/test_slider.py tests/test_products.py \
+		-k "cuda and (bf16 or own_tensors or gaps or two_products)"
 
 clean:
 	rm -rf build dist *.egg-info ckpt_fast/*.so $(BUILT)

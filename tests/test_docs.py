@@ -14,10 +14,12 @@ from matplotlib.image import imread
 import ckpt_fast as cf
 from ckpt_fast.cli.app import COMMANDS
 from ckpt_fast.methods.registry import METHODS
-from tests.helpers import cli, python
+from tests.helpers import cli, python, save
+from tests.test_diffusion import factors, sd_naming, shapes_of
 from tests.test_dropin_files import SIGNATURES
 from tests.test_lora import adapted
 from tests.test_real_models import SMOL, SMOL_CHAT
+from tests.tiny_diffusion import pipeline, single_file, weights_of
 from tests.tiny_models import llama
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,15 @@ def runnable(page):
     return [(kind, code) for skipped, kind, code in BLOCK.findall(page.read_text()) if not skipped]
 
 
+def write_diffusion_models():
+    (pipe := pipeline(xl=True)).save_pretrained("sdxl")
+    for seed, name in enumerate(["base", "photo", "paint"]):
+        save(Path(f"{name}.safetensors"), single_file(weights_of(pipeline(True, seed))))
+    for name, style in ("style", "kohya"), ("detail", "diffusers"):
+        adapter = factors(shapes_of(weights_of(pipe)), sd_naming(style, True, "attn"))
+        save(Path(f"{name}.safetensors"), adapter)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name
 )
@@ -42,6 +53,8 @@ def test_code_blocks(page, tmp_path, monkeypatch, model):
         llama(seed).save_pretrained(name)
     for seed in (1, 2):
         adapted(llama(0), f"adapter{seed}", seed, target_modules=["q_proj"])
+    if page.name == "diffusion.md":
+        write_diffusion_models()
     variables = {}
     for kind, code in runnable(page):
         for name in re.findall(r"hf://([\w-]+/[\w.-]+)", code):

@@ -15,7 +15,12 @@ IN_A_FILE = "model.diffusion_model."
 def pipeline(xl, seed=0):
     """SDXL's, or SD 1.5's: it has their blocks, and so their numbers."""
     import diffusers
-    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+    from transformers import (
+        CLIPTextConfig,
+        CLIPTextModel,
+        CLIPTextModelWithProjection,
+        CLIPTokenizer,
+    )
 
     torch.manual_seed(0)
     attends = [False, True, True] if xl else [True, True, True, False]
@@ -43,11 +48,13 @@ def pipeline(xl, seed=0):
         "vae": diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=2),
         "text_encoder": perturbed(CLIPTextModel(text), seed),
         "scheduler": diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
-        "tokenizer": None,
+        "tokenizer": CLIPTokenizer(),
     }
     if xl:
         second = perturbed(CLIPTextModelWithProjection(text), seed)
-        return diffusers.StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=None)
+        return diffusers.StableDiffusionXLPipeline(
+            **parts, text_encoder_2=second, tokenizer_2=CLIPTokenizer()
+        )
     return diffusers.StableDiffusionPipeline(
         **parts, safety_checker=None, feature_extractor=None, requires_safety_checker=False
     )

@@ -177,8 +177,10 @@ def read_adapter(catalog: Catalog, origin: Origin) -> Adapter:
             f"{label} is not a LoRA adapter: it has no lora_A and lora_B, or lora_down and lora_up"
         )
     if broken := [key for key, module in modules.items() if not _is_whole(catalog, module)]:
+        shapes = (catalog.shape(name) for key in broken for name in modules[key].parts.values())
+        hint = "\nGrouped convolutions are not supported." * any(len(own) > 2 for own in shapes)
         raise FormatError(
-            f"{label} lacks a matching pair of float factors for:{listing(broken, 10)}"
+            f"{label} lacks a matching pair of float factors for:{listing(broken, 10)}{hint}"
         )
     return Adapter(label, catalog, configs, modules, others)
 
