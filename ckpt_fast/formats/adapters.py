@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from ckpt_fast.errors import FormatError, listing
@@ -42,7 +43,9 @@ _ENDINGS = {
     "alpha": r"\.alpha",
     "mlx_magnitude": r"\.m",
 }
-_PART = re.compile(f"(?P<module>.+?)(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _ENDINGS.items())})")
+_PART = re.compile(
+    f"(?P<module>.+?)(?=[._])(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _ENDINGS.items())})"
+)
 _FACTORS = ("a", "b", "mlx_a", "hada_w1_a", "lokr_w1", "lokr_w1_a")
 # With no factors beside them, tensors of these names are parameters like any other.
 _ONLY_WITH_FACTORS = {"alpha", "mlx_magnitude"}
@@ -92,6 +95,10 @@ class Adapter:
     def config(self) -> Config:
         """That of the whole adapter, if it has one."""
         return self.configs.get("", {})
+
+    @cached_property
+    def is_pefts(self) -> bool:
+        return any(name.startswith(PEFT_PREFIX) for name in self.catalog.names)
 
     def config_of(self, module: str) -> Config:
         return config_of(self.configs, module, self.label)

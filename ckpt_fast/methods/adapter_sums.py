@@ -71,12 +71,12 @@ def combine_adapters(
         (opened[0][0], 0.0)
     ]
     _check_kinds(weighted)
-    for_peft = any(map(_is_pefts, (adapter for adapter, _ in weighted)))
+    for_peft = any(adapter.is_pefts for adapter, _ in weighted)
     component = _component(weighted) if for_peft else ""
     holders: dict[str, list[tuple[Adapter, str, float]]] = {}
     for adapter, weight in weighted:
         for name in adapter.modules:
-            own = name if _is_pefts(adapter) else name.removeprefix(component)
+            own = name if adapter.is_pefts else name.removeprefix(component)
             holders.setdefault(own, []).append((adapter, name, weight))
     _check_overlaps([adapter for adapter, _ in weighted], holders)
     for adapter, _ in weighted:
@@ -105,10 +105,6 @@ def combine_adapters(
     return result
 
 
-def _is_pefts(adapter: Adapter) -> bool:
-    return any(name.startswith(PEFT_PREFIX) for name in adapter.catalog.names)
-
-
 def _check_kinds(weighted: Weighted) -> None:
     for adapter, _ in weighted:
         if start := next(filter(None, map(changed_base, adapter.configs.values())), None):
@@ -134,11 +130,11 @@ def _check_kinds(weighted: Weighted) -> None:
     spellings = {
         _spelling(name): adapter.label
         for adapter, _ in weighted
-        if not _is_pefts(adapter)
+        if not adapter.is_pefts
         for name in adapter.modules
         if not name.startswith("text_encoder")
     }
-    has_peft = any(_is_pefts(adapter) for adapter, _ in weighted)
+    has_peft = any(adapter.is_pefts for adapter, _ in weighted)
     if len(spellings) > 1 or (has_peft and "kohya" in spellings):
         raise ArgumentError(
             f"the adapters name their modules in different ways, such as that of "
@@ -180,7 +176,7 @@ def _component(weighted: Weighted) -> str:
     found = {
         _spelling(name)
         for adapter, _ in weighted
-        if not _is_pefts(adapter)
+        if not adapter.is_pefts
         for name in adapter.modules
     } - {""}
     if len(found) > 1:
