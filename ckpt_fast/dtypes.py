@@ -84,7 +84,7 @@ _SPELLINGS = {
     **{str(dtype): dtype for dtype in FLOATS},
     **{dtype.name.lower(): dtype for dtype in FLOATS},
 }
-_BY_TORCH_NAME = {f"torch.{dtype}": dtype for dtype in ALL if dtype.torch_name}
+BY_TORCH_NAME = {f"torch.{dtype}": dtype for dtype in ALL if dtype.torch_name}
 
 
 def float_dtype(dtype: DtypeLike) -> Dtype:
@@ -92,14 +92,14 @@ def float_dtype(dtype: DtypeLike) -> Dtype:
     name = str(dtype).strip().lower().removeprefix("torch.")
     if name in _SPELLINGS:
         return _SPELLINGS[name]
-    if f"torch.{name}" in _BY_TORCH_NAME:
+    if f"torch.{name}" in BY_TORCH_NAME:
         raise ArgumentError(f"cannot cast to {name}; use one of: {', '.join(map(str, FLOATS))}")
     raise unknown("dtype", name, list(_SPELLINGS)[:6])
 
 
 @functools.cache
 def from_torch(dtype: torch.dtype) -> Dtype | None:
-    return _BY_TORCH_NAME.get(str(dtype))
+    return BY_TORCH_NAME.get(str(dtype))
 
 
 def torch_shape(shape: Shape, dtype: Dtype) -> Shape:

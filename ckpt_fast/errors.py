@@ -88,7 +88,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def listing(items: Sequence[str], limit: int = 200) -> str:
+def listing(items: Sequence[object], limit: int = 200) -> str:
     """One indented line per item, each starting with a line break."""
     lines = [printable(item) for item in items[:limit]]
     if len(items) > limit:

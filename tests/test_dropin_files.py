@@ -291,11 +291,15 @@ def test_bad_torch_files(zipped, tmp_path):
     hostile = save_torch(
         tmp_path / "a.pt", {"w": torch.ones(1), "x": Payload(os.mkdir, tmp_path / "ran")}, zipped
     )
-    with pytest.raises(cf.FormatError, match="without running pickled code"):
-        cf.Checkpoint(hostile)
+    with (
+        pytest.warns(cf.CheckpointWarning),
+        pytest.raises(cf.FormatError, match="running pickled code"),
+    ):
+        cf.load_state_dict(hostile)
+    assert list(cf.Checkpoint(hostile)) == ["w"]
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(cf.FormatError, match="does not hold a dict" if zipped else "pickled code"):
-        cf.Checkpoint(save_torch(tmp_path / "b.pt", torch.nn.Linear(1, 1), zipped))
+    with pytest.raises(cf.FormatError, match="does not hold a dict"):
+        cf.Checkpoint(save_torch(tmp_path / "b.pt", [torch.ones(1)], zipped))
     cut = save_torch(tmp_path / "c.pt", state(0), zipped)
     cut.write_bytes(cut.read_bytes()[:-100])
     for read in (cf.Checkpoint, cf.load_state_dict):
@@ -422,8 +426,8 @@ def test_finding_the_weights_in_other_layouts(tmp_path):
     with pytest.raises(ValueError, match="more than one set"):
         opened({"upscaler": one, "discriminator": one})
     with pytest.raises(cf.FormatError, match="'model' is a pickled object"):
-        opened({"model": torch.nn.Linear(1, 1), "loss": torch.ones(())})
-    for extra in ({"model": torch.nn.Linear(1, 1)}, {"head.weight": torch.ones(1)}):
+        opened({"model": [torch.ones(1)], "loss": torch.ones(())})
+    for extra in ({"model": [torch.ones(1)]}, {"head.weight": torch.ones(1)}):
         with pytest.warns(cf.CheckpointWarning, match=rf"left out:\n  {next(iter(extra))}"):
             assert_identical(opened({**extra, "ema": one}), one)
     with pytest.raises(ValueError, match="no key 'ema'"):
@@ -433,4 +437,4 @@ def test_finding_the_weights_in_other_layouts(tmp_path):
     )
     torch.save(one, tmp_path / "new.pt", pickle_protocol=5)
     with pytest.raises(cf.FormatError, match="pickle protocol"):
-        cf.Checkpoint(tmp_path / "new.pt")
+        cf.load_state_dict(tmp_path / "new.pt")

@@ -9,8 +9,7 @@ import torch
 from safetensors import safe_open
 
 import ckpt_fast as cf
-from ckpt_fast.formats import side_files, torch_files
-from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.formats import side_files
 from tests.helpers import assert_identical, files_in, notes_of, save, save_model, state, tree
 from tests.tiny_models import llama, load_causal, logits
 
@@ -171,9 +170,6 @@ def test_a_torch_file_that_was_zipped_again(count, length, reverse, tmp_path):
     torch.save(
         {**tensors, "none": torch.ones(0), "last": torch.ones(1)}, original := tmp_path / "a.pt"
     )
-    assert (
-        len(torch_files.stored_records(SourceFile.open(original))) > count
-    )  # and so read in place
     with zipfile.ZipFile(original) as old, zipfile.ZipFile(tmp_path / "b.pt", "w") as new:
         for name in old.namelist()[:: -1 if reverse else 1]:
             new.writestr(name, old.read(name))

@@ -53,7 +53,7 @@ def test_the_bytes_do_not_depend_on_the_processor_or_the_windows(isa, tmp_path, 
     base, adapter = case(torch.float32)
     result = cf.lora(base, adapter).state_dict()
     monkeypatch.setenv("CKPT_FAST_ISA", "portable")
-    monkeypatch.setattr("ckpt_fast.engine.running._FACTOR_BYTES", 20_000)
+    monkeypatch.setattr("ckpt_fast.engine.running._LOWERED_BYTES", 20_000)
     cf.blend([cf.lora(base, adapter)]).save(tmp_path / "out.safetensors")
     assert_identical(load(tmp_path / "out.safetensors"), result)
 

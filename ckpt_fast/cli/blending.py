@@ -20,11 +20,9 @@ from ckpt_fast.cli.options import (
     writes,
 )
 from ckpt_fast.cli.terminal import notice
-from ckpt_fast.errors import counted
 from ckpt_fast.methods import linear
 from ckpt_fast.methods.average import average as average_of
 from ckpt_fast.methods.curve import Curve
-from ckpt_fast.sinks import preview
 from ckpt_fast.sinks.outputs import numbered_paths
 
 
@@ -122,6 +120,14 @@ def average(
     sources: Annotated[list[str], typer.Argument(help="Checkpoints, or the run's directory.")],
     output: Destination,
     last: Annotated[int | None, typer.Option(help="Use only this many of the newest.")] = None,
+    best: Annotated[
+        int | None,
+        typer.Option(help="Use only this many of the best, by the metric that the run recorded."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(help="Another for --best to go by, such as eval_loss or max:score."),
+    ] = None,
     ema: Annotated[
         float | None, typer.Option(help="The decay of an exponential moving average.")
     ] = None,
@@ -131,11 +137,19 @@ def average(
     io: IoMode = "auto",
     factors: Factors = False,
 ) -> None:
-    """Write the mean of a training run's checkpoints, taken in natural order."""
+    """Write the mean of a training run's checkpoints, taken in the order of their steps."""
     given = None if weights is None else parse_numbers(weights, "--weights")
     result = average_of(
-        sources, last, ema, weights=given, like=like, key=key, io=io, factors=factors
+        sources,
+        last,
+        ema,
+        best=best,
+        metric=metric,
+        weights=given,
+        like=like,
+        key=key,
+        io=io,
+        factors=factors,
     )
-    used = next(preview.sections(result.tensors))[0].labels
-    notice(f"averaging {counted(len(used), 'checkpoint')}, from {used[0]} to {used[-1]}")
+    notice(result.notes[-1])
     writer.write([result], [output])

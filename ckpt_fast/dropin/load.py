@@ -123,7 +123,7 @@ def _load_torch_file(
     def report(untrusted: list[str]) -> None:
         warn(f"{file} holds pickled objects, which load as inert stand-ins:{listing(untrusted, 5)}")
 
-    mappable = (mmap or file.size >= _MAPPED_FROM) and torch_files.stored_records(file) is not None
+    mappable = (mmap or file.size >= _MAPPED_FROM) and torch_files.is_mappable(file)
     content = unwrapped(torch_files.load_inertly(file, mmap=mappable, report=report))
     flat = isinstance(content, Mapping) and all(map(_is_ordinary, content.values()))
     keeps_views = mmap and str(settings.device) == "cpu"

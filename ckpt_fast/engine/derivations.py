@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckpt_fast import _cpu
-from ckpt_fast.dtypes import F32, F64, Dtype
+from ckpt_fast.dtypes import F32, F64, Dtype, torch_shape
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.cpu import Host
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import AnyStore, Bytes, Filled
 from ckpt_fast.tensors.catalog import Stored
-from ckpt_fast.tensors.expressions import Called, Derivation, MeanRow, Scaled
+from ckpt_fast.tensors.expressions import Called, Derivation, MeanRow, Scaled, Strided
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +29,8 @@ def store_for(tensor: Derivation, settings: Settings) -> AnyStore:
         return _call(tensor, settings)
     if isinstance(tensor, MeanRow):
         return _mean_row(tensor, settings)
+    if isinstance(tensor, Strided):
+        return _in_order(tensor, settings)
     assert isinstance(tensor, Scaled)
     return Filled(partial(_fill_scaled, tensor, settings), tensor.nbytes)
 
@@ -62,6 +64,23 @@ def _call(call: Called, settings: Settings) -> torch.Tensor:
         return [torch.from_numpy(to_numpy(own, call.dtype, settings)) for own in call.inputs]
 
     return call.function(read, settings.check_finite)
+
+
+def _in_order(tensor: Strided, settings: Settings) -> Bytes:
+    [span], size = tensor.inputs, max(tensor.dtype.bits // 8, 1)
+    read_into(span, source := np.empty(span.nbytes, np.uint8), 0, None, settings)
+    shape, strides = torch_shape(tensor.shape, tensor.dtype), [size * own for own in tensor.strides]
+    result = (
+        np.ndarray(shape, f"V{size}" if size > 8 else f"u{size}", source, 0, strides)
+        .flatten()
+        .view(np.uint8)
+    )
+    # A sign is the top bit of a number's last byte.
+    if tensor.negated != tensor.conjugated:
+        result[size - 1 :: size] ^= 0x80
+    if tensor.negated and tensor.dtype.kind == "complex":
+        result[size // 2 - 1 :: size] ^= 0x80
+    return result
 
 
 def _mean_row(mean: MeanRow, settings: Settings) -> NDArray[Any]:

@@ -21,7 +21,14 @@ from ckpt_fast.engine.tasks import Pieces, Task, explain, tasks_of
 from ckpt_fast.errors import CheckpointError
 from ckpt_fast.storage.files import SourceFile
 from ckpt_fast.tensors.catalog import Catalog, Expression, Store, Stored, catalog_of
-from ckpt_fast.tensors.expressions import Constant, Derivation, Gathered, LowRank, Rounded
+from ckpt_fast.tensors.expressions import (
+    Assembled,
+    Constant,
+    Derivation,
+    Gathered,
+    LowRank,
+    Rounded,
+)
 
 _NEW = -2  # a store that has no number yet
 
@@ -111,6 +118,8 @@ def _lower_store(store: Expression, offsets: Ints, sizes: Ints, settings: Settin
         return np.empty(0, np.uint8)
     if isinstance(store, Constant):
         return np.frombuffer(store.data, np.uint8)
+    if isinstance(store, Assembled):
+        return _assembled(store, _met(store.places[:-1], offsets, sizes), settings)
     if isinstance(store, Derivation):
         inputs = tuple(lowered(tensor, settings) for tensor in store.inputs)
         return derivations.store_for(replace(store, inputs=inputs), settings)
@@ -122,15 +131,34 @@ def _lower_store(store: Expression, offsets: Ints, sizes: Ints, settings: Settin
         assert isinstance(store, Plan | Rounded)
         tensors = store.tensors
         result = store.result if isinstance(store, Rounded) else replace(tensors, stores=[store])
-    # The tensors that any of the ranges meets.
-    firsts, ends = (
-        tensors.offsets.searchsorted(at, "right") for at in (offsets, offsets + sizes - 1)
-    )
-    steps = np.bincount(firsts - 1, minlength=len(tensors) + 1)
-    rows = np.flatnonzero((steps - np.bincount(ends, minlength=len(steps))).cumsum())
+    rows = _met(tensors.offsets, offsets, sizes)
     nowhere = tables.operands(ABSENT, tensors.offsets[rows], tensors.dtypes[rows])
     tasks = tasks_of(result, Pieces.whole(tensors, rows, nowhere))
     return Derived(lower(tasks, [], settings)[0], store.nbytes)
+
+
+def _met(starts: Ints, offsets: Ints, sizes: Ints) -> Ints:
+    """Of tensors that start at these places, those that any of the ranges meets."""
+    firsts, ends = (starts.searchsorted(at, "right") for at in (offsets, offsets + sizes - 1))
+    steps = np.bincount(firsts - 1, minlength=len(starts) + 1)
+    return np.flatnonzero((steps - np.bincount(ends, minlength=len(steps))).cumsum())
+
+
+def _assembled(whole: Assembled, rows: Ints, settings: Settings) -> Derived:
+    counts = np.diff(whole.firsts)[rows]
+    blocks = whole.blocks[whole.firsts[rows].repeat(counts) + tables.ranks(counts)]
+    used, numbers = np.unique(blocks["store"], return_inverse=True)
+    steps, spread = tables.ranks(blocks["count"]), partial(np.repeat, repeats=blocks["count"])
+    sizes = spread(blocks["size"])
+    sources = tables.operands(spread(numbers), spread(blocks["source"]) + steps * sizes, _cpu.BYTES)
+    places = spread(blocks["place"]) + steps * spread(blocks["step"])
+    stores: list[Any] = [whole.stores[number] for number in used.tolist()]
+    if any(isinstance(own, Expression) for own in stores):
+        stores = _lower_stores(stores, sources, sizes, settings)
+    return Derived(
+        tables.copies(stores, sources, tables.operands(ABSENT, places, _cpu.BYTES), sizes),
+        whole.nbytes,
+    )
 
 
 class _Block(NamedTuple):

@@ -19,15 +19,26 @@ from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress, Work
 from ckpt_fast.engine.tasks import Task, between
 from ckpt_fast.storage.files import SourceFile
-from ckpt_fast.tensors.catalog import Store, everything_under
-from ckpt_fast.tensors.expressions import Called, Constant, Gathered, LowRank, Rounded
+from ckpt_fast.tensors.catalog import Expression, Store, everything_under
+from ckpt_fast.tensors.expressions import (
+    Assembled,
+    Called,
+    Constant,
+    Gathered,
+    LowRank,
+    Rounded,
+    Strided,
+)
 
 # Solvers read a stretch of the files just before it is mixed, while it is still in the page cache.
 _STRETCH_BYTES = 256 << 20
 # Each stretch costs a few milliseconds of planning, which shows when there is no file to write.
 _LOADED_STRETCH_BYTES = 1 << 30
 _STRETCH_TERMS = 1 << 16
-_FACTOR_BYTES = 32 << 20  # of low-rank products, which are taken to be spread evenly
+_LOWERED_BYTES = (
+    32 << 20
+)  # of factors and jobs for expressions, which are taken to be spread evenly
+_JOB_BYTES = 128
 # A solver may hold half this many K x K matrices for each tensor, and gets half the memory.
 _MATRIX_COPIES = 16
 
@@ -48,7 +59,7 @@ def execute(
     files = {store for store in under if type(store) is SourceFile}
     for file in files:
         file.check()
-    calls = any(type(store) is Called for store in under)
+    calls = any(type(store) in (Called, Strided) for store in under)
 
     def lowered(parts: Sequence[Task], before: float, after: float) -> tuple[Work, Backend]:
         parts, own = (parts, outputs) if after - before == 1 else _narrowed(parts, outputs)
@@ -76,7 +87,7 @@ def execute(
 
 def _is_native(stores: Sequence[Store]) -> bool:
     return all(
-        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank | Constant)
+        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank | Constant | Assembled)
         for store in stores
     )
 
@@ -117,6 +128,12 @@ def _narrowed(
     return list(tasks), [outputs[number] for number in used.tolist()]
 
 
+def _lowered_bytes(store: Expression) -> int:
+    if type(store) is Assembled:
+        return _JOB_BYTES * int(store.blocks["count"].sum())
+    return factor_bytes(store) if type(store) is LowRank else 0
+
+
 def _stretches(
     tasks: Sequence[Task],
     under: Sequence[Store],
@@ -128,8 +145,8 @@ def _stretches(
     solves = any(plan.solver for plan in (*stages, *(task.plan for task in tasks)))
     inner_terms = sum(plan.width for plan in stages)
     terms = sum(len(pieces.rows) * (plan.width + inner_terms) for plan, pieces in tasks)
-    factors = sum(map(factor_bytes, {store for store in under if type(store) is LowRank}))
-    if not solves and not calls and terms <= 4 * _STRETCH_TERMS and factors <= _FACTOR_BYTES:
+    lowered = sum(map(_lowered_bytes, {store for store in under if isinstance(store, Expression)}))
+    if not solves and not calls and terms <= 4 * _STRETCH_TERMS and lowered <= _LOWERED_BYTES:
         yield tasks, 0, 1
         return
     first = min(int(task.pieces.turns.min()) for task in tasks)
@@ -144,7 +161,7 @@ def _stretches(
             plan.width + inner_terms
         ) / _STRETCH_TERMS + _MATRIX_COPIES * matrix / settings.memory
         load += (written > 0) * each + calls * 4 * written / _STRETCH_BYTES
-    load += sizes / max(sizes.sum(), 1) * factors / _FACTOR_BYTES
+    load += sizes / max(sizes.sum(), 1) * lowered / _LOWERED_BYTES
     cached = _STRETCH_BYTES if settings.streaming else _LOADED_STRETCH_BYTES
     load = np.cumsum(load + (solves and reads_files) * sizes / cached)
     cuts = [0, *(np.flatnonzero(np.diff(np.floor(load))) + 1).tolist(), count]

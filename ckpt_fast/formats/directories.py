@@ -12,7 +12,7 @@ from ckpt_fast.storage.listing import Listing, join
 from ckpt_fast.storage.locations import safe_relative
 
 SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
-TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".th")
+TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".th", ".pth.tar", ".pt.tar")
 
 # In the order that transformers, diffusers and PEFT prefer them.
 STEMS = ("model", "diffusion_pytorch_model", "adapter_model", "pytorch_model")
@@ -36,7 +36,7 @@ _STANDARD = re.compile(
 _VARIANT = re.compile(r"\.(fp|bf)\d+", re.IGNORECASE)
 _TRAINING_STATE = re.compile(
     r"training_(args|state)|trainer|optim(izer|\b|_)|(lr_)?scheduler|rng|random_states|scaler|sampler"
-    r"|custom_checkpoint"
+    r"|custom_checkpoint|extra_state|data(loader.*)?\.pt$"
 )
 _TABLE = re.compile(r"spk|speaker|voice|stats|mel|filter|kmeans|codebook|vocab|table|schema|label")
 _LIKE_WEIGHTS = re.compile(r"model|weight|ckpt|checkpoint|head|lora|adapter|encoder|decoder")
@@ -149,10 +149,6 @@ def has_weights(files: Listing, folder: str) -> bool:
 def is_trained_beside_adapter(name: str) -> bool:
     """Whether it is a file in which a trainer keeps what it trained outside the adapter, as LLaVA's does."""
     return is_readable(name) and matches(name, ("*trainable*", "mm_projector.*", "vit.*"))
-
-
-def holds_model(files: Listing) -> bool:
-    return files.has(PIPELINE) or bool(weight_files(files))
 
 
 def holds_checkpoint(files: Listing) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ckpt_fast.caches import Cache
 from ckpt_fast.errors import (
     ArgumentError,
     FormatError,
@@ -19,24 +18,23 @@ from ckpt_fast.errors import (
     listing,
     warn,
 )
-from ckpt_fast.formats import directories, hub
-from ckpt_fast.formats.safetensors_header import read_header
+from ckpt_fast.formats import dcp, directories, hub, ranks, sharded, trainer_folders
+from ckpt_fast.formats.sharded import Repeat
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of, find_weights
+from ckpt_fast.formats.weight_files import kind, read_weights, read_with_place
+from ckpt_fast.formats.wrappers import Wrapper
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import (
     Io,
     PathLike,
     SourceFile,
     encode_json,
-    kind_of,
     read_json,
     read_json_object,
 )
 from ckpt_fast.storage.listing import Listing
 from ckpt_fast.storage.publish import check_whole
 from ckpt_fast.tensors.catalog import Catalog, unite
-
-_headers: Cache[SourceFile, Catalog] = Cache(limit=200_000, size=len)
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,9 @@ class Origin:
     edits: Mapping[str, bytes | Path | None] = field(default_factory=dict)
     module: Any = None  # the live one, which knows how it would be saved
     # Names that occur in two files with no index to choose between them; they must be equal.
-    repeats: tuple[tuple[Catalog, Catalog], ...] = ()
+    repeats: tuple[Repeat, ...] = ()
     named: tuple[str, ...] = ()  # the files that the user named one by one
+    wrapper: Wrapper | None = None  # the torch file whose other entries a torch output keeps
 
     def side_file(self, name: str) -> bytes | Path | None:
         if name in self.edits or self.directory is None:
@@ -71,9 +70,12 @@ class Origin:
         return read_json_object(found) if (found := self.side_file(name)) else {}
 
 
-def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+def open_source(
+    source: object, key: str | None, io: Io, whole: bool = True
+) -> tuple[Catalog, Origin]:
+    """Without `whole`, one rank's file may be read as it is."""
     if isinstance(source, str | os.PathLike):
-        return _open_path(os.fspath(source), key, io)
+        return _open_path(os.fspath(source), key, io, whole)
     if isinstance(source, Sequence) and not isinstance(source, bytes):
         return _open_list(source, key, io)
     torch = sys.modules.get("torch")
@@ -92,8 +94,10 @@ def open_source(source: object, key: str | None, io: Io) -> tuple[Catalog, Origi
 def _open_mapping(
     content: Mapping[str, Any], label: str, key: str | None
 ) -> tuple[Catalog, Origin]:
-    weights, used_key = find_weights(content, label, key)
-    return replace(catalog_of_tensors(weights, label), key=used_key), Origin(label, label)
+    weights = find_weights(content, label, key)
+    return replace(catalog_of_tensors(weights.tensors, label), key=weights.key), Origin(
+        label, label
+    )
 
 
 def _open_module(module: Any, key: str | None) -> tuple[Catalog, Origin]:
@@ -150,8 +154,17 @@ def _in_folder(part: Catalog, folder: str) -> Catalog:
 def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, Origin]:
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise ArgumentError("a checkpoint given as a list must be one or more paths")
-    catalogs, origins = zip(*(_open_path(os.fspath(path), key, io) for path in paths))
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    if more and (own := sharded.ranks_named(paths)):
+        catalog, origin = _open_ranks(
+            folder := local_path(os.fspath(paths[0])).parent, own, key, io, folder
+        )
+        return catalog, replace(
+            origin,
+            label=os.fspath(paths[0]) + more,
+            name=f"{folder.absolute().name}/{own[0]}{more}",
+        )
+    catalogs, origins = zip(*(_open_path(os.fspath(path), key, io) for path in paths))
     return unite(catalogs), replace(
         origins[0],
         label=origins[0].label + more,
@@ -162,42 +175,45 @@ def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, 
     )
 
 
+def _open_ranks(
+    folder: Path, names: Sequence[str], key: str | None, io: Io, configs: Path
+) -> tuple[Catalog, Origin]:
+    catalog, files, repeats = sharded.open_ranks(folder, names, key, io, configs)
+    return catalog, Origin("", "", files, configs.absolute(), {"": "model"}, repeats=repeats)
+
+
 def local_path(location: str) -> Path:
     return hub.fetch(location) if location.startswith(hub.PREFIX) else locations.local(location)
-
-
-def known_files(sources: Iterable[object]) -> tuple[SourceFile, ...] | None:
-    """The files, if each source is the path of a safetensors file that was read before, as it is now."""
-    try:
-        files = tuple(map(SourceFile.open, sources))  # type: ignore[arg-type]
-    except (OSError, TypeError, ValueError):
-        return None
-    return files if all(map(_headers.touch, files)) else None
 
 
 def torch_file_at(location: PathLike) -> SourceFile | None:
     """The file at a path or address, if it is a single torch file."""
     path = local_path(os.fspath(location))
-    if os.path.isdir(path) or (file := SourceFile.open(path)) in _headers:
+    if os.path.isdir(path):
         return None
-    return file if kind_of(file).startswith("torch") else None
+    return file if kind(file := SourceFile.open(path)).startswith("torch") else None
 
 
-def _open_path(location: str, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+def _open_path(
+    location: str, key: str | None, io: Io, whole: bool = True
+) -> tuple[Catalog, Origin]:
     path = local_path(location)
     with file_errors(path):
         if path.is_dir():
-            catalog, origin = _open_directory(path, key, io)
+            catalog, origin = _open_within(path, key, io)
             name = Path(os.path.abspath(path)).name
         else:
             standard = directories.stands_for_directory(path.name)
             if standard:
                 check_whole(path.parent)
-            catalog, files = _open_file(path, key, io)
+            catalog, files, wrapper = _open_file(path, key, io)
+            repeats = sharded.unless_one_rank(path, catalog, key, io) if whole else ()
             directory, stems = (
                 (path.parent.absolute(), {"": _stem(path)}) if standard else (None, {})
             )
-            origin = Origin("", "", files, directory, stems, named=(location,))
+            origin = Origin(
+                "", "", files, directory, stems, repeats=repeats, named=(location,), wrapper=wrapper
+            )
             name = (
                 f"{Path(os.path.abspath(path)).parent.name}/{path.name}" if standard else path.name
             )
@@ -214,26 +230,13 @@ def _stem(path: Path) -> str:
     return next(known, "model")
 
 
-def _open_file(path: Path, key: str | None, io: Io) -> tuple[Catalog, tuple[SourceFile, ...]]:
-    file = SourceFile.open(path, io)
-    if file not in _headers and kind_of(file) == "index":
-        return _open_index(file, key, io)
-    return _read_weights(file, key), (file,)
-
-
-def _read_weights(file: SourceFile, key: str | None) -> Catalog:
-    kind = "safetensors" if file in _headers else kind_of(file)
-    if kind == "index":
-        raise FormatError(f"{file} is a JSON file where a shard should be")
-    if kind == "safetensors":
-        return (
-            _headers.get(file, lambda: read_header(file))
-            if file.is_settled()
-            else read_header(file)
-        )
-    from ckpt_fast.formats.torch_files import read_torch_file
-
-    return read_torch_file(file, key)
+def _open_file(
+    path: Path, key: str | None, io: Io
+) -> tuple[Catalog, tuple[SourceFile, ...], Wrapper | None]:
+    if kind(file := SourceFile.open(path, io)) == "index":
+        return *_open_index(file, key, io), None
+    catalog, weights = read_with_place(file, key)
+    return catalog, (file,), weights and Wrapper(file, weights.path)
 
 
 def _open_index(
@@ -255,7 +258,7 @@ def _open_index(
     files = {shard: SourceFile.open(place, io) for shard, place in paths.items()}
     parts = []
     for shard, file in files.items():
-        part = _read_weights(file, key)
+        part = read_weights(file, key)
         if absent := sorted(shards[shard] - part.rows.keys()):
             raise FormatError(f"{file} lacks tensors that its index lists:{listing(absent, 10)}")
         # The index decides between copies. A tensor that it leaves out loads, as in transformers.
@@ -264,9 +267,33 @@ def _open_index(
     return unite(parts), (index, *files.values())
 
 
-def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+def _open_within(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    """The model that is in a directory, or in one of its folders."""
     check_whole(directory)
     listed = Listing(directory)
+    if inner := trainer_folders.model_folder(listed, key):
+        check_whole(directory / inner)
+        listed = Listing(directory / inner)
+    names, configs = listed.files(), trainer_folders.side_files_of(directory, inner)
+    own_key = None if key == inner else key
+    is_plain = any(map(directories.is_default, names)) or listed.has(directories.PIPELINE)
+    if not is_plain and trainer_folders.is_distributed(listed):
+        catalog, files = dcp.Index(listed.directory, io).read(own_key)
+        origin = Origin("", "", files, configs.absolute(), {"": "model"})
+    elif not is_plain and (sets := ranks.sets_among(names)):
+        if len(sets) > 1:
+            raise FormatError(
+                f"{listed.directory} holds several checkpoints:{listing([s[0] for s in sets], 10)}"
+                "\nList the ranks' files of the one you mean."
+            )
+        catalog, origin = _open_ranks(listed.directory, sets[0], own_key, io, configs)
+    else:
+        catalog, origin = _open_directory(listed, own_key, io)
+    return replace(catalog, key=key) if inner and key == inner else catalog, origin
+
+
+def _open_directory(listed: Listing, key: str | None, io: Io) -> tuple[Catalog, Origin]:
+    directory = listed.directory
     if listed.has(directories.PIPELINE):
         for folder in directories.declared_folders(listed):
             if not (directory / folder).is_dir():
@@ -278,7 +305,7 @@ def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, 
     stems, repeats = {}, []
     for folder, chosen in directories.weights_by_folder(listed).items():
         for path in (directory / folder / name for name in chosen):
-            part, part_files = _open_file(path, key, io)
+            part, part_files, wrapper = _open_file(path, key, io)
             parts.append(_in_folder(part, folder))
             files += part_files
             stems[folder] = _stem(path)
@@ -291,5 +318,13 @@ def _open_directory(directory: Path, key: str | None, io: Io) -> tuple[Catalog, 
         holder = {name: part for part in parts for name in part.names}
         for part in parts:
             if names := [name for name in part.names if holder[name] is not part]:
-                repeats.append((part.select(names), whole.select(names)))
-    return whole, Origin("", "", tuple(files), directory.absolute(), stems, repeats=tuple(repeats))
+                repeats.append(Repeat(part.select(names), whole.select(names)))
+    return whole, Origin(
+        "",
+        "",
+        tuple(files),
+        directory.absolute(),
+        stems,
+        repeats=tuple(repeats),
+        wrapper=wrapper if len(files) == 1 else None,
+    )

@@ -1,11 +1,11 @@
-"""Checkpoints held in memory: finding the weights in a dict, and cataloguing them."""
+"""Finding the weights in a dict, and cataloguing those that are in memory."""
 
 from __future__ import annotations
 
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,32 +29,49 @@ _PACKED = re.compile(r"^numpy\..*(_reconstruct|_frombuffer)$|^torch\.(nn|ao)\.|T
 _MAX_DEPTH, _MOST_LOOKED_AT = 3, 100
 
 
-def find_weights(
-    content: Any, label: str, key: str | None, quiet: bool = False
-) -> tuple[dict[str, torch.Tensor], str | None]:
-    """The state dict that `content` is, or that a training checkpoint holds; and `key`, if used."""
+class SavedTensor:
+    """A tensor as a file describes it."""
+
+    shape: Shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, Any]
+    path: str | None = None  # of the dict that holds them, if that is nested
+    key: str | None = None  # the same, if it was asked for
+
+
+def find_weights(content: Any, label: str, key: str | None) -> Weights:
+    """The state dict that `content` is, or that a training checkpoint holds."""
     if not isinstance(content, Mapping):
         raise FormatError(f"{label} does not hold a dict of tensors; save `model.state_dict()`")
     own = _tensors_in(content)
     if len(own) == len(content):
-        return own, None
-    holders = dict(_state_dicts(content, ""))
+        return Weights(own)
+    holders = dict(nested_state_dicts(content, ""))
     nested = {path: _tensors_in(holder) for path, holder in holders.items()}
 
-    def chosen(path: str | None, left_out: list[str]) -> dict[str, torch.Tensor]:
+    def chosen(path: str | None, left_out: list[str]) -> Weights:
         weights = own if path is None else nested[path]
         if path is not None:
             left_out += [f"{path}.{name}" for name in _other_arrays(holders[path], in_model=True)]
-        if left_out and not quiet:
+        if left_out:
             names = listing(list(dict.fromkeys(left_out)), 10)
             warn(f"read {counted(len(weights), 'tensor')} from {label}, and left out:{names}")
-        return weights
+        return Weights(weights, path)
 
     if key is not None and nested:
         if key not in nested:
             raise unknown(f"key of {label}", key, nested)
-        return chosen(key, []), key
+        return chosen(key, [])._replace(key=key)
     models = {path: found for path, found in nested.items() if not _TRAINING_STATE.search(path)}
+    # Dicts of counters or scores are no rivals to weights.
+    if any(tensor.ndim for found in (own, *models.values()) for tensor in found.values()):
+        models = {k: found for k, found in models.items() if any(t.ndim for t in found.values())}
     # Loose tensors beside a state dict are usually a loss, a step count or a generator's state.
     loose = [
         name for name, tensor in own.items() if tensor.ndim and not _TRAINING_STATE.search(name)
@@ -71,7 +88,7 @@ def find_weights(
     # Such as the EMA that a Lightning callback keeps.
     others += [path for path in nested if path not in models and _LIKE_A_MODEL.search(path)]
     if len(loose) > max(map(len, models.values()), default=0):
-        return chosen(None, [*models, *opaque, *others]), None
+        return chosen(None, [*models, *opaque, *others])
     if len(models) > 1:
         raise ArgumentError(
             f"{label} holds more than one set of weights:{listing(list(models))}\n"
@@ -80,37 +97,38 @@ def find_weights(
     if not models:
         found = f"; {opaque[0]!r} is a pickled object or a list, not a state dict" if opaque else ""
         raise FormatError(f"{label} holds no dict of torch tensors under string keys{found}")
-    return chosen(next(iter(models)), [*loose, *opaque, *others]), None
+    return chosen(next(iter(models)), [*loose, *opaque, *others])
 
 
 def _other_arrays(content: Mapping[Any, Any], in_model: bool = False) -> list[str]:
     """The entries that may be weights in a form that we do not read: packed, listed, or numpy's."""
-    from torch import Tensor
+    tensor: Any = (*_tensor_types(), np.ndarray)
 
     def holds_arrays(value: Any, depth: int) -> bool:
         if isinstance(value, Mapping | list | tuple):
             inner = value.values() if isinstance(value, Mapping) else value[:_MOST_LOOKED_AT]
             return depth > 0 and any(holds_arrays(item, depth - 1) for item in inner)
-        pickled = getattr(type(value), "stands_for", "")  # see torch_files.Inert
-        return bool(isinstance(value, Tensor | np.ndarray) and value.ndim) or bool(
-            _PACKED.search(pickled)
-        )
+        pickled = getattr(type(value), "stands_for", "")  # see pickles.py
+        return bool(isinstance(value, tensor) and value.ndim) or bool(_PACKED.search(pickled))
 
     return [
         str(name)
         for name, value in content.items()
-        if not (isinstance(name, str) and isinstance(value, Tensor))
+        if not (isinstance(name, str) and isinstance(value, _tensor_types()))
         if (in_model or not _TRAINING_STATE.search(str(name))) and holds_arrays(value, _MAX_DEPTH)
     ]
 
 
-def _tensors_in(content: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
-    from torch import Tensor
-
-    return {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, Tensor)}
+def _tensor_types() -> tuple[Any, ...]:
+    return SavedTensor, getattr(sys.modules.get("torch"), "Tensor", SavedTensor)
 
 
-def _state_dicts(
+def _tensors_in(content: Mapping[Any, Any]) -> dict[str, Any]:
+    tensor = _tensor_types()
+    return {k: v for k, v in content.items() if isinstance(k, str) and isinstance(v, tensor)}
+
+
+def nested_state_dicts(
     content: Mapping[Any, Any], prefix: str, depth: int = 1
 ) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     for name, value in content.items():
@@ -119,7 +137,7 @@ def _state_dicts(
             if tensors and 2 * len(tensors) >= len(value):
                 yield prefix + name, value
             if depth < _MAX_DEPTH:
-                yield from _state_dicts(value, f"{prefix}{name}.", depth + 1)
+                yield from nested_state_dicts(value, f"{prefix}{name}.", depth + 1)
 
 
 def components_of(pipeline: Any) -> dict[str, Any]:

@@ -1,32 +1,27 @@
-"""Reads torch files with torch's weights-only loader, so that no pickled code runs."""
+"""Gives the drop-ins a torch file's own objects, by torch's weights-only loader, so that no code runs."""
 
 from __future__ import annotations
 
 import os
 import pickle
 import re
-import struct
 import threading
 import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
-from ckpt_fast.formats.state_dicts import catalog_of_tensors, describe, find_weights, is_plain
+from ckpt_fast.formats.torch_archives import Archive
 from ckpt_fast.storage.files import SourceFile, kind_of
-from ckpt_fast.tensors.catalog import Catalog, catalog_of, find_ties
 
 if TYPE_CHECKING:
     import torch
 
 _LEGACY_PICKLES = 4  # magic number, version, system facts, then the content
-_ALIGNMENT, _ZIP64_FROM = 64, 2**32 - 1
 
 # torch keeps its list of allowed classes in a global.
 _allowing = threading.RLock()
@@ -142,9 +137,7 @@ def load_inertly(
             report(untrusted)
         # The guess by name lets weights be found inside an EasyDict or the like.
         allowed: dict[str, type] = {
-            name: _InertDict
-            if name.lower().endswith("dict")
-            else type(f"Inert{n}_", (Inert,), {"stands_for": name})
+            name: _InertDict if name.lower().endswith("dict") else type(f"Inert{n}_", (Inert,), {})
             for n, name in enumerate(untrusted)
         }
         while True:
@@ -168,9 +161,7 @@ def load_outline(file: SourceFile) -> Any:
         with torch.serialization.skip_data() if legacy else nullcontext():
             return load_inertly(file, device="meta")
     except FormatError:
-        return load_inertly(
-            file, mmap=stored_records(file) is not None
-        )  # quantized tensors cannot be meta
+        return load_inertly(file, mmap=is_mappable(file))  # quantized tensors cannot be meta
 
 
 def _unreadable(file: SourceFile, error: Exception) -> FormatError:
@@ -194,108 +185,9 @@ def _unreadable(file: SourceFile, error: Exception) -> FormatError:
     return FormatError(f"{file} is truncated, damaged or not a plain torch state dict: {reason}")
 
 
-def stored_records(file: SourceFile) -> set[tuple[int, int]] | None:
-    """The offset and size of each storage of a zip file, or None if they cannot be used in place.
-
-    It is empty unless they lie as torch wrote them. torch calculates the offsets of meta tensors,
-    which in a file that was zipped again can land on the wrong storage.
-    """
-    if kind_of(file) != "torch-zip":
-        return None
-    records: dict[str, tuple[int, int, int]] = {}
-    try:
-        with file_errors(file), open(file.path, "rb", buffering=0) as stream:
-            archive = zipfile.ZipFile(stream)
-            for entry in archive.infolist():
-                folder, _, name = entry.filename.rpartition("/")
-                if name != "byteorder" and not (folder.endswith("/data") and name):
-                    continue
-                lengths = os.pread(stream.fileno(), 4, entry.header_offset + 26)
-                offset = entry.header_offset + 30 + sum(struct.unpack("<HH", lengths))
-                if (
-                    entry.compress_type != zipfile.ZIP_STORED
-                    or offset + entry.file_size > file.size
-                ):
-                    return None
-                if name != "byteorder":
-                    records[name] = entry.header_offset, offset, entry.file_size
-                # Not through zipfile, since torch may have been told to write no CRCs.
-                elif os.pread(stream.fileno(), entry.file_size, offset) != b"little":
-                    return None
-            top = archive.infolist()[0].filename.partition("/")[0]
-            # Without this record, torch looks each offset up.
-            calculated = f"{top}/.format_version" in archive.NameToInfo
-            intact = not calculated or _lie_as_written(records, len(f"{top}/data/".encode()))
-    except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError, IndexError) as error:
-        raise _unreadable(file, error) from None
-    return {(offset, size) for _, offset, size in records.values() if intact}
-
-
-def _lie_as_written(records: Mapping[str, tuple[int, int, int]], name_bytes: int) -> bool:
-    """In the order of their numbers, each at the first aligned place that torch would give it."""
-    end = None
-    for number in range(len(records)):
-        if (record := records.get(str(number))) is None:
-            return False
-        header, offset, size = record
-        zip64 = 16 * (size >= _ZIP64_FROM) + 8 * (header >= _ZIP64_FROM)
-        unpadded = header + 30 + name_bytes + len(str(number)) + 4 + (zip64 and zip64 + 4)
-        if end not in (None, header) or offset != unpadded + -unpadded % _ALIGNMENT:
-            return False
-        end = offset + size + (size > 0) * (24 if zip64 else 16)  # and the record's descriptor
-    return True
-
-
-def read_torch_file(file: SourceFile, key: str | None) -> Catalog:
-    """The weights in a torch file. Those of a zip file stay on disk, like safetensors ones."""
-    label = str(file)
-    records = stored_records(file)
-    content = load_inertly(file) if records is None else load_outline(file)
-    tensors, used_key = find_weights(content, label, key)
-    return replace(
-        catalog_of_tensors(tensors, label)
-        if records is None
-        else _in_place(file, tensors, records, key),
-        key=used_key,
-    )
-
-
-def _in_place(
-    file: SourceFile,
-    tensors: dict[str, torch.Tensor],
-    records: set[tuple[int, int]],
-    key: str | None,
-) -> Catalog:
-    """From meta tensors. Those that do not lie in order in the file are mapped by torch instead."""
-    label = str(file)
-    described = [describe(name, tensor, label) for name, tensor in tensors.items()]
-    offsets = [_offset_in_file(tensor, records) for tensor in tensors.values()]
-    mapped: dict[str, torch.Tensor] = {}
-    if None in offsets:
-        mapped = find_weights(load_inertly(file, mmap=file.io != "pread"), label, key, quiet=True)[
-            0
-        ]
-        if all(offset is None for offset in offsets):
-            return catalog_of_tensors(mapped, label)
-    entries = [
-        (name, *form, mapped[name].detach() if offset is None else file, offset or 0)
-        for name, form, offset in zip(tensors, described, offsets)
-    ]
-    places = (
-        (offset, *description) if offset is not None and tensor.numel() else None
-        for offset, description, tensor in zip(offsets, described, tensors.values())
-    )
-    return replace(catalog_of(entries), ties=find_ties(tensors, places))
-
-
-def _offset_in_file(tensor: torch.Tensor, records: set[tuple[int, int]]) -> int | None:
-    """Where a meta tensor's bytes lie, if they lie in order and torch says where."""
-    storage = tensor.untyped_storage()
-    # torch 2.6 gives no offset.
-    offset: int = getattr(storage, "_checkpoint_offset", -1)
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    inside = (offset, storage.nbytes()) in records and start + tensor.nbytes <= storage.nbytes()
-    return offset + start if is_plain(tensor) and inside else None
+def is_mappable(file: SourceFile) -> bool:
+    """Whether torch may map its storages, which it would do even if they were compressed."""
+    return kind_of(file) == "torch-zip" and Archive(file).is_mappable
 
 
 def write(content: Any, path: Path, observe: Callable[[Any], None] = lambda data: None) -> None:

@@ -127,7 +127,7 @@ def _match(
     return {name: base.rows[places[row]] for name, row in zip(wanted, rows) if row >= 0}
 
 
-def find_weights(
+def find_targets(
     wanted: Sequence[str], base: Catalog, labels: tuple[str, str], is_text: bool
 ) -> dict[str, int]:
     """The same, also for the weight of torch's attention, which is not a module's."""

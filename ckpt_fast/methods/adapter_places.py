@@ -20,7 +20,7 @@ from ckpt_fast.methods.adapter_names import (
     by_component,
     check_found,
     component_of,
-    find_weights,
+    find_targets,
 )
 from ckpt_fast.methods.adapter_parameters import stored_names
 from ckpt_fast.models import diffusion
@@ -59,7 +59,7 @@ class Places:
 
     def _place(self, wanted: Sequence[str], renamed: dict[str, str]) -> None:
         stored = [renamed.get(name, name) for name in wanted]
-        rows = find_weights(
+        rows = find_targets(
             stored, self.catalog, self._labels, adapter_bases.is_text(self._adapter)
         )
         self.rows = {name: rows[own] for name, own in zip(wanted, stored) if own in rows}

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import glob
 import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ckpt_fast.arguments import is_list, number, numbers, whole_number
-from ckpt_fast.engine.reading import first_difference
-from ckpt_fast.errors import ArgumentError, MissingFileError, file_errors, listing, warn
-from ckpt_fast.formats import directories, hub
+from ckpt_fast.errors import ArgumentError, counted, listing, warn
 from ckpt_fast.methods.inputs import aligned
-from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.methods.run_finding import expanded, steps_of
+from ckpt_fast.methods.run_order import Run, best_of
+from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.sinks.results import Blend
-from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import Io, PathLike
-from ckpt_fast.storage.listing import Listing
-
-_LAST = re.compile(r"last(-v\d+)?\.\w+|checkpoint_last\.\w+|latest\.\w+")
 
 
 def ema_weights(count: int, decay: float) -> list[float]:
@@ -37,6 +29,8 @@ def average(
     last: int | None = None,
     ema: float | None = None,
     *,
+    best: int | None = None,
+    metric: str | None = None,
     weights: Sequence[float] | None = None,
     like: Source | None = None,
     key: str | None = None,
@@ -45,33 +39,61 @@ def average(
 ) -> Blend:
     """The mean of a run's checkpoints: a list of them, a glob, or the run's directory.
 
-    Paths are put in natural order, and `last` keeps that many from the end. `ema` is the decay of an
-    exponential moving average; `weights`, oldest first, are scaled to sum to one.
+    Paths are put in the order of their steps. `last` keeps that many from the end, and `best` that many
+    by the metric that the run recorded, or by `metric`. `ema` is the decay of an exponential moving
+    average; `weights`, oldest first, are scaled to sum to one. The result's last note says what was chosen.
     """
     if ema is not None and weights is not None:
         raise ArgumentError("give either ema or weights, not both")
-    given = _expanded(sources)
-    run = given
-    if all(isinstance(source, str | os.PathLike) for source in given):
-        run = sorted(given, key=_natural)
+    if (best is not None and last is not None) or (best is None and metric is not None):
+        raise ArgumentError("give either last, or best with perhaps a metric")
+    given = [sources] if isinstance(sources, str | os.PathLike) else sources
+    if not is_list(given):
+        raise ArgumentError("give a list of checkpoints, a glob, or a run's directory")
+    run: list[Any] = list(given)
+    how = ""
+    if run and all(isinstance(source, str | os.PathLike) for source in run):
+        found = expanded(run[0]) if len(run) == 1 else None
+        steps = steps_of(found or run, thorough=best is not None)
+        needs_order = any(own is not None for own in (last, ema, weights))
+        ordered = Run(
+            lambda own: Checkpoint.among_others(own, key, io), not found, needs_order
+        ).in_order(steps)
         # A shell's glob gives alphabetical order. Any other may be meant to go with the weights.
-        if weights is not None and given not in (run, sorted(given, key=os.fspath)):
+        usual = ordered, sorted(ordered, key=str)
+        if weights is not None and not found and sorted(ordered, key=steps.index) not in usual:
             raise ArgumentError(
-                f"weights go oldest first, so list the checkpoints that way:{listing(run, 20)}"
+                f"weights go oldest first, so list the checkpoints that way:{listing(ordered, 20)}"
             )
-        run = _without_repeats(run, key, io)
-        strays = [path for path in run if not _is_numbered(path) and not _is_last(path)]
-        if 0 < len(strays) < len(run) - 1 and any(x is not None for x in (last, ema, weights)):
-            raise ArgumentError(f"cannot tell when in the run {strays[0]} was saved; leave it out")
+        if best is not None:
+            ordered, how = best_of(ordered, whole_number(best, "best", 1), metric)
+        run = [own.source for own in ordered]
+    elif best is not None:
+        raise ArgumentError(
+            "best goes by what a run's files record, so give the checkpoints as paths"
+        )
     if last is not None:
         last = whole_number(last, "last", 1)
         if last > len(run):
             warn(f"asked for the last {last} checkpoints, but there are only {len(run)}")
         run = run[-last:]
-    shares = _shares(max(len(run), 1), ema, weights)
-    alignment = aligned(run, like, key, io, factors)
-    plan = alignment.plan.weighted(np.array([shares]))
-    return Blend.of(alignment, plan, method="average", weights=shares)
+    shares, opened = _shares(max(len(run), 1), ema, weights), open_all(run, io, key)
+    like = next((own for source, own in zip(run, opened) if source is like), like)
+    alignment = aligned(opened, like, key, io, factors)
+    count, labels = (
+        counted(len(run), "checkpoint"),
+        listing([own.label for own in opened], len(run)),
+    )
+    chosen = f"averaging {count}{how and f' with {how}'}:{labels}"
+    model = (
+        alignment.model
+        if like is not None
+        else alignment.model.altered(wrapper=opened[-1].origin.wrapper)
+    )
+    alignment = alignment._replace(model=model, notes=[*alignment.notes, chosen])
+    return Blend.of(
+        alignment, alignment.plan.weighted(np.array([shares])), method="average", weights=shares
+    )
 
 
 def _shares(count: int, ema: float | None, weights: Sequence[float] | None) -> list[float]:
@@ -85,68 +107,3 @@ def _shares(count: int, ema: float | None, weights: Sequence[float] | None) -> l
     if abs(total := sum(values)) < 1e-8:
         raise ArgumentError("the weights sum to zero")
     return [value / total for value in values]
-
-
-def _expanded(sources: Any) -> list[Any]:
-    given = [sources] if isinstance(sources, str | os.PathLike) else sources
-    if not is_list(given):
-        raise ArgumentError("give a list of checkpoints, a glob, or a run's directory")
-    given = list(given)
-    if len(given) != 1 or not isinstance(given[0], str | os.PathLike):
-        return given
-    if os.fspath(given[0]).startswith(hub.PREFIX):
-        return given
-    path = locations.local(given[0])
-    if not path.exists() and re.search(r"[*?[]", str(path)):
-        if matches := glob.glob(str(path)):
-            return sorted(matches)
-        raise MissingFileError(f"nothing matches {path}")
-    if not path.is_dir():
-        return given
-    with file_errors(path):
-        entries = sorted(path.iterdir())
-    steps = [
-        e for e in entries if e.is_dir() and _is_numbered(e) and not e.name.startswith((".", "tmp"))
-    ]
-    files = [e for e in entries if e.is_file() and directories.is_whole_checkpoint(e.name)]
-    if found := [step for step in steps if directories.holds_model(Listing(step))] or files:
-        return found
-    raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
-
-
-def _is_numbered(path: Any) -> bool:
-    name = Path(path).parent.name if directories.is_standard(Path(path).name) else Path(path).name
-    return re.search("[0-9]", name) is not None and not _is_last(path)
-
-
-def _is_last(path: Any) -> bool:
-    return _LAST.fullmatch(os.path.basename(path)) is not None
-
-
-def _natural(path: Any) -> tuple[bool, list[Any]]:
-    """checkpoint-4 before checkpoint-12, and last.ckpt after both."""
-    parts = re.split(r"([0-9]+)", os.fspath(path))
-    return _is_last(path), [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def _without_repeats(run: list[Any], key: str | None, io: Io) -> list[Any]:
-    """Count a step once, though a link, a `last.ckpt` or a `best.pt` gives it a second name."""
-    opened = functools.cache(lambda path: Checkpoint.among_others(path, key, io))
-    steps = [path for path in run if _is_numbered(path)]
-    kept: dict[str, Any] = {}
-    # A step's own name goes first, since that is what gives its place in the run.
-    for path in steps + [path for path in run if not _is_numbered(path)]:
-        twin = kept.get(real := os.path.realpath(path))
-        if twin is None and not _is_numbered(path):
-            twin = next(
-                (step for step in reversed(steps) if _same(opened(path), opened(step))), None
-            )
-        if twin is None:
-            kept[real] = path
-        else:
-            warn(f"{path} is the same step as {twin}, which is counted once")
-    return sorted(kept.values(), key=_natural)
-
-
-def _same(a: Checkpoint, b: Checkpoint) -> bool:
-    return a.catalog.names == b.catalog.names and first_difference(a.catalog, b.catalog) is None

@@ -19,6 +19,9 @@ def aligned(
     same = (opened for source, opened in zip(sources, checkpoints) if source is like)
     model = None if like is None else next(same, None) or Checkpoint.among_others(like, key, io)
     alignment = align(checkpoints, model, factors)
+    if model is not None and (wrapper := model.origin.wrapper):
+        whole = alignment.model.altered(wrapper=wrapper._replace(is_whole=True))
+        alignment = alignment._replace(model=whole)
     notes = alignment.notes + conflict_notes(alignment.model, checkpoints)
     return alignment._replace(notes=announced(notes))
 

@@ -19,7 +19,7 @@ from ckpt_fast.engine.plan import Plan, copy_plan, line_up
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.errors import MismatchError, counted, listing
 from ckpt_fast.formats.adapters import has_factors
-from ckpt_fast.formats.sources import known_files
+from ckpt_fast.formats.weight_files import known_files
 from ckpt_fast.models import names, precision, quantized, roles, ties
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.models.overlaps import Overlap, overlaps, starts_of

@@ -64,13 +64,14 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
             self.catalog, self.origin = source.catalog, source.origin
             self.conversion = source.conversion
             return
-        self.catalog, self.origin = open_source(source, key, io)
+        self.catalog, self.origin = open_source(source, key, io, whole)
         for partial in directories.partial_sets(self.origin.named) if whole else ():
             warn(f"{partial}. Name their directory or index for the whole model")
-        for earlier, later in self.origin.repeats:
+        for earlier, later, problem in self.origin.repeats:
             if (row := first_difference(earlier, later)) is not None:
                 raise FormatError(
-                    f"{earlier.stores[earlier.store_ids[row]]} and "
+                    problem
+                    or f"{earlier.stores[earlier.store_ids[row]]} and "
                     f"{later.stores[later.store_ids[row]]} hold different tensors named "
                     f"{earlier.names[row]!r}, and no index chooses. Name the file you mean"
                 )
@@ -141,9 +142,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     @cached_property
     def _places(self) -> list[object]:
-        if self.catalog.is_lazy:
+        if self.catalog.is_computed:
             return [*map(id, self.catalog.stores)]
-        # Those of a legacy torch file are read into new memory each time that it is opened.
         if self.origin.files:
             return [file.stamp for file in self.origin.files if not file.path.endswith(".json")]
         return [identity(store) for store in self.catalog.stores]  # type: ignore[arg-type]
@@ -177,6 +177,8 @@ def open_all(
     opened = [Checkpoint.among_others(source, key, io) for source in sources]
     check_key_found(opened, key)
     return [
-        own if own.origin.files else own.altered(label=f"input {index} ({own.label})")
+        own
+        if own.origin.files or own.label.startswith(f"input {index} (")
+        else own.altered(label=f"input {index} ({own.label})")
         for index, own in enumerate(opened)
     ]

@@ -14,6 +14,7 @@ from ckpt_fast import dtypes
 from ckpt_fast.dtypes import Dtype, Ints
 from ckpt_fast.errors import ArgumentError
 from ckpt_fast.formats import side_files
+from ckpt_fast.formats.run_records import RECIPE_KEY
 from ckpt_fast.formats.sources import Origin, relative_names
 from ckpt_fast.models import configs, precision, quantized, ties, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint
@@ -22,7 +23,6 @@ from ckpt_fast.storage.listing import join
 from ckpt_fast.tensors.catalog import Catalog, Expression
 from ckpt_fast.tensors.expressions import rounded
 
-RECIPE_KEY = "ckpt_fast.recipe"
 RECIPE_VERSION = 1
 SAVED_RECIPE, CARD = "mergekit_config.yml", "README.md"
 MAX_DEPTH = 100

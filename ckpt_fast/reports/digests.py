@@ -35,7 +35,7 @@ def hashes(
     from concurrent.futures import ThreadPoolExecutor
 
     checkpoint = Checkpoint(source, key, io=io)
-    files = () if checkpoint.catalog.is_lazy else checkpoint.origin.files
+    files = () if checkpoint.catalog.is_computed else checkpoint.origin.files
     whole_file = isinstance(source, str | os.PathLike) and len(files) == 1 and key is None
     found = {
         "keys": hash_model_file(files[0].path) if whole_file else hash_state_dict_keys(checkpoint)

@@ -52,7 +52,7 @@ def inspect(
         for tensor, found in zip(tensors, _statistics(catalog)):
             tensor.update(zip(STATISTICS, found))
     distinct = [tensor for tensor in tensors if tensor["name"] not in catalog.ties]
-    files = () if catalog.is_lazy else checkpoint.origin.files
+    files = () if catalog.is_computed else checkpoint.origin.files
     shards = [file for file in files if not file.path.endswith(".index.json")]
     root = checkpoint.origin.directory
     return {

@@ -15,8 +15,9 @@ from ckpt_fast.dtypes import Dtype, DtypeLike, Ints, float_dtype
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
-from ckpt_fast.formats import directories, shards, side_files
+from ckpt_fast.formats import directories, shards, side_files, torch_outputs
 from ckpt_fast.formats.shards import Shard
+from ckpt_fast.formats.wrappers import Wrapper
 from ckpt_fast.models import closing, ties
 from ckpt_fast.models.closing import Result
 from ckpt_fast.sizes import parse_size
@@ -29,9 +30,10 @@ class Arrangement(NamedTuple):
     """How tensors lie in files. The outputs of a sweep or grid share one."""
 
     codes: Ints  # the dtype of each tensor
-    shards: list[Shard]  # none for a torch file
+    shards: list[Shard]
     indexes: dict[str, bytes]
     side_files: dict[str, bytes | Path]
+    records: Sequence[torch_outputs.Record] = ()  # of a torch file
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,13 @@ class Output:
 
     @functools.cached_property
     def read(self) -> list[SourceFile]:
-        """The files that its tensors are made from."""
-        return files_under(self.result.tensors.stores)
+        """The files that its tensors are made from, or that it carries some over from."""
+        carried = (record.source[0] for record in self.arrangement.records if record.source)
+        return files_under([*self.result.tensors.stores, *carried])
 
     @property
     def inputs(self) -> list[SourceFile]:
         return list(dict.fromkeys([*self.result.model.origin.files, *self.read]))
-
-    @property
-    def is_torch(self) -> bool:
-        return not self.shards
 
     def small_files(self) -> dict[str, bytes | Path]:
         return {**self.side_files, **self.arrangement.indexes}
@@ -79,9 +78,6 @@ class Output:
         small = self.small_files().items()
         sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in small}
         sizes.update((self.name_of(shard), self.size_of(shard)) for shard in self.shards)
-        if self.is_torch:
-            bits = self.result.tensors.counts @ dtypes.BITS[self.arrangement.codes]
-            sizes[self.path.name] = int(bits) // 8
         return {name: sizes[name] for name in self.file_names()}
 
     def tasks(self, shard: Shard, turns: Ints) -> list[Task]:
@@ -138,7 +134,7 @@ def form_of(location: PathLike) -> str:
         raise ArgumentError(
             f"cannot write {path.name}: name a directory, or a .safetensors or .pt file"
         )
-    if suffix in directories.TORCH_SUFFIXES:
+    if suffix and path.name.lower().endswith(directories.TORCH_SUFFIXES):
         return "torch"
     return "file" if suffix in directories.SAFETENSORS_SUFFIXES else "directory"
 
@@ -159,7 +155,11 @@ def lay_out(
             result = Result(replace(live, dtypes=codes), result.model, result.recipe)
             dtype = None
         own = result.tensors
+        # Loaders take a file of a standard name for a bare state dict.
+        bare = form != "torch" or directories.is_standard(path.name)
+        wrapper = None if bare else result.model.origin.wrapper
         key = (
+            wrapper,
             id(own.dtypes),
             id(result.model.catalog),
             *result.model.origin.edits.items(),
@@ -169,7 +169,7 @@ def lay_out(
             limit,
         )
         if key not in arrangements:
-            arrangements[key] = _arrange(result, dtype, form, limit)
+            arrangements[key] = _arrange(result, dtype, form, limit, wrapper)
         # No loader reads a README or a picture, so those that the output has are left as they
         # are, unless we wrote them.
         files = {
@@ -184,7 +184,9 @@ def lay_out(
     return outputs
 
 
-def _arrange(result: Result, dtype: Dtype | None, form: str, limit: int) -> Arrangement:
+def _arrange(
+    result: Result, dtype: Dtype | None, form: str, limit: int, wrapper: Wrapper | None
+) -> Arrangement:
     own, codes = result.tensors, result.output_dtypes(dtype)
     left_out = ties.made_on_loading(result.model, own) if form == "directory" else frozenset()
     tensors = {
@@ -192,10 +194,11 @@ def _arrange(result: Result, dtype: Dtype | None, form: str, limit: int) -> Arra
         for row, (name, shape, code) in enumerate(zip(own.names, own.shapes, codes.tolist()))
         if name not in left_out
     }
-    if form != "directory":
-        return Arrangement(
-            codes, [] if form == "torch" else [shards.single_file("", tensors)], {}, {}
-        )
+    if form == "torch":
+        shard, records = torch_outputs.lay_out(tensors, own.ties, wrapper)
+        return Arrangement(codes, [shard], {}, {}, records)
+    if form == "file":
+        return Arrangement(codes, [shards.single_file("", tensors)], {}, {})
     with file_errors(result.model.label):
         files = closing.files_of(result.described(codes, dtype))
     return Arrangement(codes, *shards.directory(tensors, result.model.origin.stems, limit), files)

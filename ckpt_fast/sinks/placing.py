@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,11 +16,12 @@ from ckpt_fast.engine import tables
 from ckpt_fast.engine.reading import first_difference
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, MismatchError, counted, listing
-from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of
+from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of, identity
 from ckpt_fast.models import names, ties, tracing
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conversions import Conversion, Part
-from ckpt_fast.tensors.catalog import Catalog
+from ckpt_fast.sinks import local_parts
+from ckpt_fast.tensors.catalog import Catalog, find_ties
 
 if TYPE_CHECKING:
     import torch
@@ -38,13 +41,14 @@ class Placement(NamedTuple):
 
     def outputs(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         views = [part.view_of(tensors[part.sources[0]]) for part in self.views]
-        return [*map(tensors.__getitem__, self.names), *views]
+        return [*(local_parts.local(tensors[name]) for name in self.names), *views]
 
 
 def tensors_of(target: Target) -> dict[str, torch.Tensor]:
     import torch
 
     if isinstance(target, torch.nn.Module):
+        local_parts.reshard(target)
         # state_dict hooks may return copies, which it would do no good to write to.
         own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
         own.update(target.named_buffers(remove_duplicate=False))
@@ -80,7 +84,7 @@ def place(result: Catalog, target: Target, model: Checkpoint | None) -> Placemen
             }
             filled.update(ties.second_places(saved, filled))
         used = [*(name for name in filled if name not in conversion.parts), *conversion.live]
-        live = catalog_of_tensors({name: available[name] for name in used}, "the target")
+        live = _catalog_of({name: available[name] for name in used})
         slots = conversion.apply(live) if conversion.parts else live
         problems += _misfits(result, slots, filled) + _expanded(live, available)
         if not problems:
@@ -88,12 +92,27 @@ def place(result: Catalog, target: Target, model: Checkpoint | None) -> Placemen
                 own: name for own, name in filled.items() if slots.ties.get(own) not in filled
             }
             unfilled = [name for name in conversion.parts if name not in filled]
-            return _route(result, chosen, live, conversion)._replace(unfilled=unfilled)
+            return _route(result, chosen, live, conversion, available)._replace(unfilled=unfilled)
         failures.append(problems)
     problems = min(failures, key=len)
     raise MismatchError(
         f"the target does not fit {counted(len(problems), 'tensor')}:{listing(problems)}"
     )
+
+
+def _catalog_of(tensors: Mapping[str, torch.Tensor]) -> Catalog:
+    """With a DTensor's whole shape, though only this rank's part is there."""
+    catalog = catalog_of_tensors(
+        {k: local_parts.local(own) for k, own in tensors.items()}, "the target"
+    )
+    if all(local_parts.local(own) is own for own in tensors.values()):
+        return catalog
+    shapes = [tuple(own.shape) for own in tensors.values()]
+    # An empty part has no address to be known by.
+    tied = find_ties(
+        tensors, (identity(local_parts.local(own)) or id(own) for own in tensors.values())
+    )
+    return replace(catalog, shapes=shapes, counts=np.array([*map(math.prod, shapes)]), ties=tied)
 
 
 def _layouts(
@@ -117,6 +136,7 @@ def _route(
     filled: Mapping[str, str],
     live: Catalog,
     conversion: Conversion,
+    tensors: Mapping[str, torch.Tensor],
 ) -> Placement:
     """`filled` has the result's tensor for each saved name of the `live` ones."""
     views: list[Part] = []
@@ -141,6 +161,16 @@ def _route(
         unit = np.where(dtypes.IS_FLOAT[codes], 1, sizes)
         runs = Pieces(rows, places * unit, counts * unit, outputs, rows)
         pieces = Pieces.joined([pieces, runs])
+    held = {
+        slot: (local_parts.runs_held(tensors[name], name), live.dtype(slot))
+        for slot, name in enumerate(live.names)
+        if local_parts.local(tensors[name]) is not tensors[name]
+    }
+    if cut := [own.sources[0] for own in views if live.rows[own.sources[0]] in held]:
+        raise MismatchError(
+            f"cannot write the DTensor {cut[0]!r} from a tensor that is saved transposed"
+        )
+    pieces = local_parts.clipped(pieces, held) if held else pieces
     return Placement(tasks_of(result, pieces), live.names, views)
 
 

@@ -87,14 +87,21 @@ def settle(task: Task, outputs: list[torch.Tensor], gpu: Gpu | None, home: Setti
     wanted[list(orders)] = operands["store"][list(orders)] != ABSENT
     wanted[lengths == 0] = False
     rows = np.nonzero(wanted)[0].tolist()
+    # A rank of a sharded target needs only its own part.
+    firsts, ends = lengths.copy(), np.zeros_like(lengths)
+    np.minimum.at(firsts, pieces.rows, pieces.starts)
+    np.maximum.at(ends, pieces.rows, pieces.starts + pieces.counts)
+    skipped = firsts[rows] * tables.ITEM_SIZE[operands["dtype"][wanted]]
     flat = [
         Stored(
-            (int(lengths[row]),),
+            (int(ends[row] - firsts[row]),),
             dtypes.U8 if code == _cpu.BYTES else dtypes.ALL[code],
             plan.stores[store],
-            offset,
+            offset + before,
         )
-        for row, (offset, store, code) in zip(rows, operands[wanted].tolist())
+        for row, (offset, store, code), before in zip(
+            rows, operands[wanted].tolist(), skipped.tolist()
+        )
     ]
     copies = copies_of(flat, home)
     for index, row in enumerate(rows):
@@ -103,7 +110,7 @@ def settle(task: Task, outputs: list[torch.Tensor], gpu: Gpu | None, home: Setti
             shaped = copies[index].view(*plan.tensors.shapes[row], -1)
             copies[index] = shaped.permute(*orders[row], -1).contiguous()
     numbers = len(plan.stores) + np.arange(len(rows))
-    operands[wanted] = tables.operands(numbers, 0, operands["dtype"][wanted])
+    operands[wanted] = tables.operands(numbers, -skipped, operands["dtype"][wanted])
     return Task(replace(plan, inputs=operands, stores=[*plan.stores, *copies]), pieces)
 
 

@@ -14,7 +14,7 @@ from ckpt_fast.errors import ArgumentError, counted, listing, warn
 from ckpt_fast.formats.state_dicts import identity
 from ckpt_fast.models.alignment import Alignment
 from ckpt_fast.models.closing import Result
-from ckpt_fast.sinks import loading, placing, saving, targets
+from ckpt_fast.sinks import loading, local_parts, placing, saving, targets
 from ckpt_fast.sinks.outputs import lay_out
 from ckpt_fast.sinks.saving import ByteProgress
 from ckpt_fast.sizes import parse_size
@@ -94,7 +94,9 @@ class Blend(Result):
 def _form_of(
     target: Any, tensors: Mapping[str, torch.Tensor], placement: placing.Placement
 ) -> object:
-    used = (identity(tensors[name]) for name in placement.names if name in tensors)
+    used = (
+        identity(local_parts.local(tensors[name])) for name in placement.names if name in tensors
+    )
     return type(target), list(tensors), list(used)
 
 

@@ -15,8 +15,8 @@ from ckpt_fast.engine.backends import resolve_device
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tasks import turns_of
 from ckpt_fast.errors import ArgumentError, OutputExistsError, file_errors, warn
-from ckpt_fast.formats import directories, overwriting, torch_files
-from ckpt_fast.sinks.loading import state_dicts
+from ckpt_fast.formats import directories, overwriting, torch_outputs
+from ckpt_fast.formats.run_records import RECIPE_KEY
 from ckpt_fast.sinks.outputs import Output
 from ckpt_fast.sinks.reruns import Run
 from ckpt_fast.sinks.scale_out import scatter
@@ -202,8 +202,6 @@ def _is_whole(path: Path, size: int) -> bool:
 def _stage_the_rest(output: Output, stage: publish.Stage, settings: Settings) -> None:
     for name, content in output.small_files().items():
         stage.add(name, content)
-    if output.is_torch:
-        [tensors] = state_dicts([(output.result.tensors, output.arrangement.codes)], settings)
-        torch_files.write(
-            {name: tensor.cpu() for name, tensor in tensors.items()}, stage.new / output.path.name
-        )
+    if records := output.arrangement.records:
+        path, recipe = stage.new / output.path.name, output.metadata[RECIPE_KEY]
+        torch_outputs.finish(path, records, recipe, settings.threads)

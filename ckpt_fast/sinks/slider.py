@@ -21,7 +21,7 @@ from ckpt_fast.engine.tables import Fault, Work
 from ckpt_fast.errors import CheckpointError, DeviceError, NonFiniteError
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of
 from ckpt_fast.models.checkpoint import Checkpoint
-from ckpt_fast.sinks import placing, targets
+from ckpt_fast.sinks import local_parts, placing, targets
 from ckpt_fast.sinks.placing import Placement, Target
 from ckpt_fast.tensors.catalog import Catalog, files_under
 
@@ -95,7 +95,10 @@ class Slider(ABC):
         self._retire_parts()
         self._parts = parts = self._parts_for(placement, outputs)
         self._names = placement.names
-        self._tensors = [tensors[name] for name in placement.names]
+        self._tensors = [local_parts.local(tensors[name]) for name in placement.names]
+        self._is_sharded = any(
+            own is not tensors[name] for name, own in zip(self._names, self._tensors)
+        )
         self._uncapturable = next((part.waits for part in parts if part.waits), None)
         if not self._uncapturable and len(parts) > 1:
             self._uncapturable = "the target is on several GPUs; bind a slider to each one's share"
@@ -115,6 +118,8 @@ class Slider(ABC):
                 self._unreported += part.take_errors()
 
     def _follow_target(self) -> None:
+        if self._is_sharded:
+            local_parts.reshard(self._target)
         if not self._parts or self._watch.changed():
             self._refuse_capture("the target has moved since the last step; call set() once first")
             self._bind()
@@ -152,11 +157,14 @@ class Slider(ABC):
         for part in (*self._captured, *self._parts):
             self._unreported += part.take_errors()
 
+    def _own_tensors(self) -> dict[str, torch.Tensor]:
+        tensors = placing.tensors_of(self._target)
+        return {name: local_parts.local(tensors[name]) for name in self._names}
+
     def __enter__(self: Self) -> Self:
         with self._lock:
             self._wait()
-            tensors = placing.tensors_of(self._target)
-            moving = catalog_of_tensors({name: tensors[name] for name in self._names}, "the target")
+            moving = catalog_of_tensors(self._own_tensors(), "the target")
             self._originals.append((load_tensors(moving), self._point))
         return self
 
@@ -166,8 +174,8 @@ class Slider(ABC):
             originals, self._point = self._originals.pop()
             plan = copy_plan(catalog_of_tensors(originals, "the target"), "the target")
             unchecked = replace(self._settings, check_finite=False)
-            placement = placing.place(plan.catalog(), self._target, None)
-            targets.write_into(placement, placing.tensors_of(self._target), unchecked)
+            tensors = self._own_tensors()
+            targets.write_into(placing.place(plan.catalog(), tensors, None), tensors, unchecked)
             if raised is None:
                 self.check()
 

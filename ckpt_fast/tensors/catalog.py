@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Expression:
     """A store whose bytes are worked out from other stores, when they are read."""
 
     stores: list[Store]
+    is_stored: ClassVar[bool] = False  # it only puts in order what a checkpoint's files hold
 
     @property
     def nbytes(self) -> int:
@@ -91,6 +92,10 @@ class Catalog:
     @property
     def is_lazy(self) -> bool:
         return any(isinstance(store, Expression) for store in self.stores)
+
+    @property
+    def is_computed(self) -> bool:
+        return any(isinstance(own, Expression) and not own.is_stored for own in self.stores)
 
     def check_files(self) -> None:
         for file in files_under(self.stores):

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ckpt_fast.dtypes import F64, Dtype, Flags, Floats, Ints, Shape
 from ckpt_fast.tensors.catalog import (
@@ -70,6 +71,27 @@ def gather(parts: Sequence[Stored], runs: Runs, shape: Shape) -> Stored:
     return Stored(shape, parts[0].dtype, Gathered(catalog, runs))
 
 
+# `count` runs of `size` bytes, which adjoin in their store, and lie `step` apart in the whole.
+BLOCK = np.dtype(
+    [(name, np.int64) for name in ("store", "source", "place", "size", "count", "step")]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled(Expression):
+    """All the tensors of a sharded checkpoint that are in several pieces, one after another."""
+
+    is_stored = True
+    stores: list[Store]
+    blocks: NDArray[Any]
+    places: Ints  # where each tensor starts, and then the end
+    firsts: Ints  # the first block of each, and then their number
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.places[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Rounded(Expression):
     """A result as a sink would write it in other dtypes, which rounds each sum just once."""
@@ -94,8 +116,9 @@ def rounded(result: Catalog, codes: Ints) -> Catalog:
 
 @dataclass(frozen=True, eq=False)
 class Constant(Expression):
-    """A few numbers that a method worked out."""
+    """Bytes that are at hand."""
 
+    is_stored = True
     data: bytes
     stores: ClassVar[list[Store]] = []  # type: ignore[misc]
 
@@ -114,7 +137,7 @@ class Derivation(Expression):
 
     inputs: tuple[Stored, ...]
     shape: Shape
-    dtype: Dtype  # fp32 or fp64
+    dtype: Dtype  # fp32 or fp64, unless it is only rearranged
 
     @cached_property
     def stores(self) -> list[Store]:  # type: ignore[override]
@@ -127,6 +150,16 @@ class Derivation(Expression):
     @property
     def tensor(self) -> Stored:
         return Stored(self.shape, self.dtype, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Strided(Derivation):
+    """A tensor that torch saved with its elements out of order. Its input is the bytes that they span."""
+
+    is_stored = True
+    strides: tuple[int, ...]
+    negated: bool
+    conjugated: bool
 
 
 @dataclass(frozen=True, eq=False)

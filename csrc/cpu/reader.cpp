@@ -119,6 +119,12 @@ void Reader::work_out(const Derived& derived, int64_t offset, char* to, int64_t 
     if ((first - job.out.offset) % item != 0 || (at - first) % item != 0) {
       throw std::invalid_argument("a read splits an element of a derived store");
     }
+    const Operand& input = derived.table.inputs[job.first_input];
+    if (is_exact(job.op) && job.inputs == 1 && derived.stores->is_file(input)) {
+      derived.stores->read(input.store, input.offset + first - job.out.offset,
+                           to + (first - offset), at - first);
+      continue;
+    }
     const int64_t last = (at - job.out.offset) / item, step = kInnerElements / job.inputs / 64 * 64;
     for (int64_t begin = (first - job.out.offset) / item; begin < last; begin += step) {
       const int64_t end = std::min(last, begin + step);

@@ -1,0 +1,130 @@
+"""Finds the checkpoints that a run's directory, a glob or a list of paths stands for."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ckpt_fast.errors import MissingFileError, file_errors
+from ckpt_fast.formats import directories, hub, ranks, trainer_folders
+from ckpt_fast.formats.run_names import Name, Role, name_of
+from ckpt_fast.formats.run_records import Record, record_of
+from ckpt_fast.storage import locations
+from ckpt_fast.storage.listing import Listing
+
+_HOLDER = re.compile(r"checkpoints?|ckpts?|weights|lightning_logs|version_\d+")
+_UNFINISHED = re.compile(r"tmp|.*[-.](tmp|unfinished)$")
+
+
+@dataclass(eq=False)
+class Step:
+    source: Any  # a path, or those of its ranks
+    path: Path  # the same, or its first rank's
+    place: Path  # the part of that whose name is its own
+    name: Name
+    thorough: bool
+
+    def __str__(self) -> str:
+        return os.fspath(self.source if not isinstance(self.source, list) else self.source[0])
+
+    @cached_property
+    def record(self) -> Record:
+        is_remote = str(self).startswith(hub.PREFIX)
+        return (
+            Record() if is_remote else record_of(self.path, self.thorough or not self.is_numbered)
+        )
+
+    @property
+    def role(self) -> Role:
+        return "average" if self.record.is_blend else self.name.role
+
+    @property
+    def is_numbered(self) -> bool:
+        return bool(self.name.clocks or self.name.numbers)
+
+
+def expanded(given: Any) -> list[Any] | None:
+    """What a glob or a run's directory holds; None for any other path."""
+    if os.fspath(given).startswith(hub.PREFIX):
+        return None
+    path = locations.local(given)
+    if not path.exists() and re.search(r"[*?[]", str(path)):
+        if matches := glob.glob(str(path)):
+            return sorted(matches)
+        raise MissingFileError(f"nothing matches {path}")
+    if not path.is_dir():
+        return None
+    with file_errors(path):
+        if found := _checkpoints_in(path):
+            return found
+    raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
+
+
+def _checkpoints_in(run: Path) -> list[Path]:
+    listed = Listing(run)
+    if trainer_folders.is_distributed(listed) or any(map(ranks.is_zeros, listed.files())):
+        return []
+    folders = [name for name in listed.folders() if not _UNFINISHED.match(name)]
+    holders = [name for name in folders if _HOLDER.fullmatch(name)]
+    steps = [
+        name
+        for name in folders
+        if name not in holders and (re.search("[0-9]", name) or name_of(name).role != "step")
+        if trainer_folders.model_folders(listed, name) and not listed.has(f"{name}-unfinished")
+    ]
+    files = [name for name in listed.files() if directories.is_whole_checkpoint(name)]
+    if found := steps if any(re.search("[0-9]", name) for name in steps) else files:
+        return [run / name for name in found]
+    inner = [own for name in holders if (own := _checkpoints_in(run / name))]
+    if len(inner) > 1:
+        raise MissingFileError(
+            f"{run} holds several runs, such as {inner[0][0].parent} and {inner[1][0].parent}; name one"
+        )
+    return next(iter(inner), [])
+
+
+def steps_of(given: Sequence[Any], thorough: bool) -> list[Step]:
+    """In the given order. The files of one checkpoint's ranks are one step."""
+    paths = [
+        Path(os.fspath(own))
+        if os.fspath(own).startswith(hub.PREFIX)
+        else locations.local(own).absolute()
+        for own in given
+    ]
+    by_folder: dict[Path, list[str]] = {}
+    for path in paths:
+        by_folder.setdefault(path.parent, []).append(path.name)
+    firsts = {
+        folder / name: folder / own[0]
+        for folder, names in by_folder.items()
+        for own in ranks.sets_among(names)
+        for name in own
+    }
+    sources: dict[object, tuple[Path, list[Any]]] = {}
+    for number, (source, path) in enumerate(zip(given, paths)):
+        sources.setdefault(firsts.get(path, number), (firsts.get(path, path), []))[1].append(source)
+    paths = [path for path, _ in sources.values()]
+    return [
+        Step(own if len(own) > 1 else own[0], path, place, name, thorough)
+        for (path, own), (place, name) in zip(sources.values(), _names_of(paths))
+    ]
+
+
+def _names_of(paths: list[Path]) -> list[tuple[Path, Name]]:
+    """Where all have one name, such as model.pt, their folders' names count if they are those of steps."""
+    places = [own.parent if directories.stands_for_directory(own.name) else own for own in paths]
+    own_names = [name_of(place.name) for place in places]
+    above = places
+    while len({own.name for own in above}) == 1 < len(set(above)):
+        above = [own.parent for own in above]
+    names = [name_of(own.name) for own in above]
+    is_step = (own.clocks or re.fullmatch(r"(checkpoint|ckpt)?[-_]?#", own.series) for own in names)
+    return list(
+        zip(above, names) if above is not places and all(is_step) else zip(places, own_names)
+    )
