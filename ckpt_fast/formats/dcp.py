@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Shape
 from ckpt_fast.errors import FormatError, MissingFileError, listing
 from ckpt_fast.formats import pickles
@@ -40,6 +41,7 @@ class _Value:
 class Index:
     """`content` is the saved dict, with its nesting."""
 
+    @collection_paused()
     def __init__(self, folder: Path, io: Io = "auto") -> None:
         self._folder, self._io = folder, io
         self._files: dict[str, SourceFile] = {}
@@ -127,6 +129,7 @@ class Index:
             return None
         return number_in(self._archive(value.place))
 
+    @collection_paused()
     def read(self, key: str | None) -> tuple[Catalog, tuple[SourceFile, ...]]:
         """The weights. Nothing is read of the rest."""
         weights, assembly = (

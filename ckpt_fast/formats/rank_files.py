@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Shape
 from ckpt_fast.errors import FormatError, MissingFileError
 from ckpt_fast.formats.assembly import Assembly, Piece
@@ -45,6 +46,7 @@ def read_safetensors(files: Sequence[SourceFile], label: object) -> Catalog:
     return assembly.catalog()
 
 
+@collection_paused()
 def read_dtensors(files: Sequence[SourceFile], label: object, key: str | None) -> Catalog | None:
     """None if the files hold no DTensor. As in torch, any other tensor is taken from the first rank."""
     parts: dict[str, list[tuple[Shape, Stored]]] = {}  # with each rank's place in the mesh

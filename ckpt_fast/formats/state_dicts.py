@@ -86,7 +86,11 @@ def find_weights(content: Any, label: str, key: str | None) -> Weights:
     leading = {path.partition(".")[0] for path in nested} | nested.keys()
     others = [name for name in _other_arrays(content) if name not in leading]
     # Such as the EMA that a Lightning callback keeps.
-    others += [path for path in nested if path not in models and _LIKE_A_MODEL.search(path)]
+    others += [
+        path
+        for path in nested
+        if path not in models and _LIKE_A_MODEL.search(path) and "optim" not in path
+    ]
     if len(loose) > max(map(len, models.values()), default=0):
         return chosen(None, [*models, *opaque, *others])
     if len(models) > 1:

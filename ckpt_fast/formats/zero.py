@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpt_fast.caches import collection_paused
 from ckpt_fast.dtypes import Shape
 from ckpt_fast.errors import FormatError, MissingFileError
 from ckpt_fast.formats.assembly import Assembly, Piece
@@ -62,6 +63,7 @@ def _stored(node: Any, name: str, file: object) -> Stored:
     return plain_view(tensor_in(node), name, file).stored()
 
 
+@collection_paused()
 def read(
     models: Sequence[SourceFile], optimizers: Sequence[SourceFile], label: object
 ) -> Catalog | None:
