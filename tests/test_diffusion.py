@@ -289,3 +289,56 @@ def test_qwen_image(naming):
     for prefix in "", "transformer/", IN_A_FILE:
         result = cf.lora({prefix + k: v for k, v in folder.items()}, adapter).state_dict()
         assert_near({k.removeprefix(prefix): v for k, v in result.items()}, expected, 1e-5)
+
+
+def test_a_bake_in_place_onto_part_of_a_fused_tensor():
+    file = tiny.flux_file()
+    adapter = factors(
+        shapes_of(flux_folder(file)), lambda path: "to_k" in path and f"transformer.{path}"
+    )
+    expected = cf.lora(file, adapter).state_dict()
+    cf.lora(file, adapter).into(file)
+    assert_identical(file, expected)
+
+
+@pytest.mark.parametrize("sd", [True], indirect=True)
+@pytest.mark.filterwarnings("ignore:.*has PEFT's names")
+def test_a_sum_has_one_naming_or_is_refused(sd):
+    def named(style, modules, alpha=False, **changes):
+        own = factors(shapes_of(weights_of(pipe)), sd_naming(style, True, modules), alpha)
+        return {tiny.renamed(name, changes): tensor for name, tensor in own.items()}
+
+    _, pipe, folder, _ = sd
+    older = {"lora_A": "lora.down", "lora_B": "lora.up", "text_model.": ""}
+    unscaled = {k: v for k, v in named("kohya", "to_q", True).items() if "alpha" not in k}
+    for pair in (
+        [named("diffusers", "to_q|_proj$"), named("diffusers", "to_[qk]|_proj$|fc", **older)],
+        [unscaled, named("kohya", "to_[qk]", True)],
+    ):
+        (fused := copy.deepcopy(pipe)).load_lora_weights(cf.combine_adapters(pair).state_dict())
+        fused.fuse_lora()
+        assert_near(by_folder(cf.lora(folder, pair)), weights_of(fused), 1e-4)
+    peft = named("diffusers", "to_q", **{"^unet": "base_model.model"})
+    for pair in (
+        [named("kohya", "to_q"), named("kohya", "to_q", input_blocks="down_blocks")],
+        [peft, named("ComfyUI", "to_q")],
+        [peft, named("diffusers", "fc1", text_encoder_2="text_encoder")],
+    ):
+        with pytest.raises(cf.ArgumentError, match="named in different ways"):
+            cf.combine_adapters(pair)
+
+
+@pytest.mark.parametrize("sd", [True], indirect=True)
+def test_a_pipeline_that_is_compiled_fused_or_has_adapters(sd):
+    _, pipe, folder, _ = sd
+    adapter = factors(shapes_of(weights_of(pipe)), sd_naming("kohya", True, "attn1"))
+    expected, pipe = cf.lora(folder, adapter).state_dict(), copy.deepcopy(pipe)
+    slider = cf.lora(pipe, adapter).bind(pipe)
+    pipe.unet.fuse_qkv_projections()
+    with pytest.raises(cf.ArgumentError, match="unfuse_qkv_projections"):
+        slider.set(1)
+    (pipe := copy.deepcopy(sd[1])).load_lora_weights(dict(adapter))
+    pipe.unet = torch.compile(pipe.unet)
+    with pytest.warns(cf.CheckpointWarning, match="left out the (adapters|textual inversions)"):
+        baked = cf.lora(pipe, adapter | {"bundle_emb.style.clip_l": torch.ones(1, 8)})
+    assert_identical(baked.state_dict(), expected)

@@ -108,7 +108,7 @@ def unjoined(task: Task) -> tuple[Task, Records]:
     if plan.solver or Gathered not in map(type, plan.stores):
         return task, inputs
     joined = [type(store) is Gathered and is_products(store) for store in plan.stores]
-    flags = np.array([*joined, False])[inputs["store"]]
+    flags = np.array([*joined, False])[inputs["store"]] & (inputs["dtype"] != _cpu.BYTES)
     stores, whole = list(plan.stores), ~flags.any(axis=1)
     all_pieces, all_inputs = [pieces.part(whole)], [inputs[whole]]
     for index in np.flatnonzero(~whole).tolist():

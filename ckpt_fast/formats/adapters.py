@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from ckpt_fast.errors import FormatError, listing
+from ckpt_fast.errors import FormatError, listing, warn
 from ckpt_fast.formats.adapter_configs import (
     COMPONENT,
     PEFT_PREFIX,
@@ -165,7 +165,11 @@ def read_adapter(catalog: Catalog, origin: Origin) -> Adapter:
     label = origin.label
     modules: dict[str, Module] = {}
     others = {}
-    for name in catalog.names:
+    if bundled := [name for name in catalog.names if name.startswith("bundle_emb.")]:
+        warn(
+            f"left out the textual inversions in {label}, which change no weights:{listing(bundled, 5)}"
+        )
+    for name in (name for name in catalog.names if not name.startswith("bundle_emb.")):
         bare = re.sub(r"\.diff_m$", ".modulation.diff", name.removeprefix(PEFT_PREFIX))  # Wan's
         if (found := _PART.fullmatch(bare)) is None:
             if ".original_module." not in bare:  # PEFT's copy of what a trained module replaced

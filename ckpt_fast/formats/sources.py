@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -132,8 +133,8 @@ def _open_pipeline(pipeline: Any, components: Mapping[str, Any]) -> tuple[Catalo
     }
     for folder, component in components.items():
         if isinstance(component, torch.nn.Module):
-            part, origin = _open_module(component, None)
-            parts.append(_in_folder(part, folder))
+            part, origin = _open_module(getattr(component, "_orig_mod", component), None)
+            parts.append(_in_folder(_without_adapters(part, folder), folder))
             stems[folder], files = origin.stems.get("", "model"), origin.edits
         else:  # tokenizers and schedulers can write only to files
             with tempfile.TemporaryDirectory() as scratch:
@@ -143,6 +144,17 @@ def _open_pipeline(pipeline: Any, components: Mapping[str, Any]) -> tuple[Catalo
         edits.update({f"{folder}/{name}": content for name, content in files.items()})
     label = type(pipeline).__name__
     return unite(parts), Origin(label, label, stems=stems, edits=edits, module=pipeline)
+
+
+def _without_adapters(part: Catalog, folder: str) -> Catalog:
+    """load_lora_weights wraps a component's layers, and save_pretrained is not meant for those."""
+    if not any(".base_layer." in name for name in part.names):
+        return part
+    warn(f"left out the adapters that are loaded in the pipeline's {folder}, unless they are fused")
+    rows = [
+        row for row, name in enumerate(part.names) if not re.search(r"\.(lora|lokr|hada)_", name)
+    ]
+    return part.take(rows, [part.names[row].replace(".base_layer.", ".") for row in rows])
 
 
 def _in_folder(part: Catalog, folder: str) -> Catalog:

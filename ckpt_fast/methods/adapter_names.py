@@ -24,7 +24,8 @@ _T5 = "text_encoders.t5xxl.transformer."
 DENOISER = "denoiser"
 COMPONENTS = {
     "text_encoder": _Component(
-        r"lora_te1?_|text_encoder\.|" + _COMFY.format(r"(?!clip_g|t5xxl)\w+"),
+        r"lora_te1?_|text_encoder\.|(?=text_model\.|encoder\.(layers|block)\.)|"
+        + _COMFY.format(r"(?!clip_g|t5xxl)\w+"),
         (
             "text_encoder/",
             "cond_stage_model.transformer.",
@@ -40,12 +41,16 @@ COMPONENTS = {
         r"lora_te3_|text_encoder_3\.|" + _COMFY.format("t5xxl"),
         ("text_encoder_3/", "text_encoder_2/", _T5),
     ),
+    "denoiser_2": _Component(
+        r"transformer_2\.", ("transformer_2/", "transformer/", "model.diffusion_model.")
+    ),
     DENOISER: _Component(
         r"(lora_(unet_|transformer_)?|lycoris_|(model\.)?diffusion_model\.|unet\.|transformer\.)?",
         ("unet/", "transformer/", "model.diffusion_model."),
     ),
 }
 _START = re.compile("|".join(f"(?P<{name}>{own.starts})" for name, own in COMPONENTS.items()))
+_WRAPPER = re.compile(r"\b(_orig_mod|base_layer)\.")  # torch.compile's, and PEFT's
 _PREDICTOR = re.compile(r"(^|\.)mtp[._]")
 _CONV1D = re.compile(r"(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
@@ -101,12 +106,12 @@ def by_component(wanted: Sequence[str], given: Sequence[str], label: str) -> dic
     """The place among the given names of each wanted one, within its component. Dots may be underscores."""
     flattened: dict[str, list[int]] = {}
     for row, name in enumerate(given if wanted else ()):
-        flattened.setdefault(name.replace(".", "_"), []).append(row)
+        flattened.setdefault(_WRAPPER.sub("", name).replace(".", "_"), []).append(row)
     found: dict[str, int] = {}
     for name in wanted:
         component, rest = component_of(name)
         paths = [rest.replace(".", "_")]
-        if component != DENOISER:  # transformers 5 dropped this level from some
+        if component.startswith("text"):  # transformers 5 dropped this level from some
             paths += [paths[0].removeprefix("text_model_"), f"text_model_{paths[0]}"]
         places = (place.replace(".", "_") for place in (*COMPONENTS[component].places, ""))
         rows = next(

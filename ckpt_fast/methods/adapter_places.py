@@ -27,7 +27,7 @@ from ckpt_fast.models import diffusion
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.models.conversions import Part, stored_part
 from ckpt_fast.tensors.catalog import Stored
-from ckpt_fast.tensors.expressions import Called, LowRank, Runs, gather
+from ckpt_fast.tensors.expressions import Called, LowRank, Runs, constant, gather
 
 if TYPE_CHECKING:
     import torch
@@ -48,6 +48,14 @@ class Places:
         self.catalog, self._model, self._adapter = model.catalog, model, adapter
         self._labels, self._parts = (adapter.label, model.label), dict[int, Part]()
         self.rows: dict[str, int] = {}
+        untold = (
+            n for n in wanted if component_of(n)[0] == DENOISER and not n.startswith("transformer.")
+        )
+        if any(name.startswith("transformer_2/") for name in model) and any(untold):
+            raise MismatchError(
+                f"{model.label} has two transformers, and {adapter.label} does not say which it is for. "
+                "Give that one as the base"
+            )
         with suppress(MismatchError):
             self._place(wanted, {})
         # Only now, since importing transformers or diffusers takes seconds.
@@ -76,16 +84,13 @@ class Places:
 
     def _place_in_other_layout(self, wanted: Sequence[str]) -> None:
         base, named = self.catalog, {name: component_of(name) for name in wanted}
-        modules = [rest.rpartition(".")[0] for own, rest in named.values() if own == DENOISER]
+        modules = [
+            rest.rpartition(".")[0] for own, rest in named.values() if own.startswith(DENOISER)
+        ]
         parts = diffusion.other_layout(base, modules, self._model.label)
         names = list(parts)
         found = by_component(wanted, names, self._labels[0])
         found |= self._as_parameters([name for name in wanted if name not in found], names)
-        if found and any(name.startswith("transformer_2/") for name in base.names):
-            raise MismatchError(
-                f"{self._model.label} has two transformers, and {self._adapter.label} does not say which "
-                "it is for. Give that one as the base"
-            )
         tensors = {}
         for name, own in ((name, names[number]) for name, number in found.items()):
             part = parts[own]
@@ -160,7 +165,7 @@ class Places:
 def _zeros(like: Stored) -> Stored:
     """A product of rank zero."""
     sides = (like.shape[0], 0), (0, math.prod(like.shape[1:]))
-    factors = tuple(like._replace(shape=shape) for shape in sides)
+    factors = tuple(constant(np.empty(shape)) for shape in sides)
     return LowRank(factors, like.shape, F64 if like.dtype is F64 else F32, False).tensor
 
 

@@ -15,7 +15,7 @@ from ckpt_fast.dtypes import Dtype
 from ckpt_fast.engine.plan import Plan, line_up
 from ckpt_fast.engine.reading import first_difference, statistics_of
 from ckpt_fast.errors import ArgumentError, MismatchError, NonFiniteError
-from ckpt_fast.formats.adapter_configs import COMPONENT, CONFIG, PEFT_PREFIX, changed_base
+from ckpt_fast.formats.adapter_configs import CONFIG, PEFT_PREFIX, changed_base
 from ckpt_fast.formats.adapters import Adapter
 from ckpt_fast.formats.sources import Origin
 from ckpt_fast.methods.adapter_inputs import (
@@ -24,8 +24,8 @@ from ckpt_fast.methods.adapter_inputs import (
     scale_of,
     with_their_tokenizer,
 )
-from ckpt_fast.methods.adapter_names import is_kohya
 from ckpt_fast.methods.adapter_outputs import MadeAdapter, unscaled_config
+from ckpt_fast.methods.adapter_spellings import Spelling
 from ckpt_fast.methods.factor_sums import FactorSum, Term, summed
 from ckpt_fast.methods.inputs import announced
 from ckpt_fast.methods.linear import blend
@@ -71,13 +71,11 @@ def combine_adapters(
         (opened[0][0], 0.0)
     ]
     _check_kinds(weighted)
-    for_peft = any(adapter.is_pefts for adapter, _ in weighted)
-    component = _component(weighted) if for_peft else ""
+    spelling = Spelling([adapter for adapter, _ in weighted])
     holders: dict[str, list[tuple[Adapter, str, float]]] = {}
     for adapter, weight in weighted:
         for name in adapter.modules:
-            own = name if adapter.is_pefts else name.removeprefix(component)
-            holders.setdefault(own, []).append((adapter, name, weight))
+            holders.setdefault(spelling.module(adapter, name), []).append((adapter, name, weight))
     _check_overlaps([adapter for adapter, _ in weighted], holders)
     for adapter, _ in weighted:
         _check_finite(adapter)
@@ -85,12 +83,12 @@ def combine_adapters(
     for name, own_holders in holders.items():
         factors = summed(terms := _terms(own_holders), limit)
         ranks[name], energies[name] = factors.rights[0].shape[0], factors.energies
-        sums.update(_named(name if for_peft else None, own_holders, terms, factors))
+        sums.update(_named(spelling, name, own_holders, terms, factors))
 
     catalog = _plan(sums, [adapter for adapter, _ in weighted]).catalog()
     files = tuple(file for _, source, _ in opened for file in source.origin.files)
     origin = Origin("the adapter", "", files, stems={"": "pytorch_lora_weights"})
-    if for_peft:
+    if spelling.is_pefts:
         config = encode_json(_config([adapter for adapter, _ in weighted], ranks))
         origin = replace(origin, stems={"": "adapter_model"}, edits={CONFIG: config})
     model, notes = with_their_tokenizer(Checkpoint.from_catalog(catalog, origin), opened)
@@ -126,21 +124,6 @@ def _check_kinds(weighted: Weighted) -> None:
                     f"{adapter.label} holds {module.parts[odd[0]]!r}, but only plain LoRA factors can be "
                     "combined. Bake it into its base with lora instead"
                 )
-    # One module under two spellings would be left as two, of which a loader takes one.
-    spellings = {
-        _spelling(name): adapter.label
-        for adapter, _ in weighted
-        if not adapter.is_pefts
-        for name in adapter.modules
-        if not name.startswith("text_encoder")
-    }
-    has_peft = any(adapter.is_pefts for adapter, _ in weighted)
-    if len(spellings) > 1 or (has_peft and "kohya" in spellings):
-        raise ArgumentError(
-            f"the adapters name their modules in different ways, such as that of "
-            f"{next(iter(spellings.values()))}, which only a base model can match. "
-            "Bake them into their base with lora instead"
-        )
 
 
 def _check_overlaps(adapters: Sequence[Adapter], modules: Collection[str]) -> None:
@@ -167,26 +150,6 @@ def _tyings(adapters: Sequence[Adapter]) -> set[bool]:
     }
 
 
-def _spelling(module: str) -> str:
-    return "kohya" if is_kohya(module) else found[0] if (found := COMPONENT.match(module)) else ""
-
-
-def _component(weighted: Weighted) -> str:
-    """The `unet.` or the like that starts a diffusers file's names, and that PEFT's do without."""
-    found = {
-        _spelling(name)
-        for adapter, _ in weighted
-        if not adapter.is_pefts
-        for name in adapter.modules
-    } - {""}
-    if len(found) > 1:
-        raise ArgumentError(
-            f"a PEFT adapter is for one model, but these cover {' and '.join(sorted(found))} Bake "
-            "them into their pipeline with lora instead"
-        )
-    return found.pop() if found else ""
-
-
 def _check_finite(adapter: Adapter) -> None:
     factors = adapter.catalog.select(
         own.parts[side] for own in adapter.modules.values() for side in "ab"
@@ -211,14 +174,10 @@ def _terms(holders: Holders) -> list[Term]:
 
 
 def _named(
-    in_peft: str | None, holders: Holders, terms: list[Term], factors: FactorSum
+    spelling: Spelling, name: str, holders: Holders, terms: list[Term], factors: FactorSum
 ) -> dict[str, _Sum]:
-    """As PEFT names the factors of the module `in_peft`; or else as its first adapter named its own."""
     adapters = [adapter for adapter, _, _ in holders]
-    names = dict((module := adapters[0].modules[holders[0][1]]).parts)
-    if in_peft is not None:
-        pattern = "lora_embedding_{}" if module.is_embedding else "lora_{}.weight"
-        names = {side: f"{PEFT_PREFIX}{in_peft}.{pattern.format(side.upper())}" for side in "ab"}
+    names = spelling.tensors(name, adapters[0].modules[holders[0][1]])
     # diffusers gives all of a kohya file's modules one alpha, whatever their ranks.
     undo = factors.rights[0].shape[0] if "alpha" in names else 1
     parts = {

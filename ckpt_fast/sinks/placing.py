@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 Target: TypeAlias = "torch.nn.Module | Mapping[str, torch.Tensor]"
 
+FUSED = "fused_projections"  # diffusers' flag
 _AS_IT_IS = Conversion({}, {})
 
 
@@ -49,6 +50,11 @@ def tensors_of(target: Target) -> dict[str, torch.Tensor]:
 
     if isinstance(target, torch.nn.Module):
         local_parts.reshard(target)
+        if any(vars(module).get(FUSED) for module in target.modules()):
+            raise ArgumentError(
+                "the target's attention runs on fused copies of its weights, which would stay as they "
+                "are. Call its unfuse_qkv_projections() first"
+            )
         # state_dict hooks may return copies, which it would do no good to write to.
         own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
         own.update(target.named_buffers(remove_duplicate=False))

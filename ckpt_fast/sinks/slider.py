@@ -205,6 +205,8 @@ def _watch(target: Any, names: list[str], tensors: list[torch.Tensor]) -> _cpu.W
         *path, leaf = rest.split(".")
         for step in path:
             module = note(module._modules, step)
+            if placing.FUSED in vars(module):
+                note(vars(module), placing.FUSED)
         note(module._parameters if leaf in module._parameters else module._buffers, leaf)
     mappings, keys = ([pair[side] for pair in holders.values()] for side in (0, 1))
     return _cpu.Watch(mappings, keys, tensors, torch.Tensor)  # type: ignore[arg-type]
