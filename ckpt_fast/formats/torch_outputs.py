@@ -123,6 +123,10 @@ def finish(path: Path, records: Sequence[Record], recipe: str, threads: int) -> 
         for start in range(0, size, _BLOCK):
             if source is None:
                 data = os.pread(stream.fileno(), min(size - start, _BLOCK), data_at + start)
+                if hasattr(os, "posix_fadvise"):  # or reading it back would fill the page cache
+                    os.posix_fadvise(
+                        stream.fileno(), data_at + start, len(data), os.POSIX_FADV_DONTNEED
+                    )
             else:
                 put(
                     data := read_bytes(source[0], source[1] + start, min(size - start, _BLOCK)),
