@@ -65,8 +65,9 @@ struct SumProducts : Mixing<SumProducts> {
     Fault fault = kNoFault;
     CKPT_NO_UNROLL
     for (int64_t row = top; unfinished; row += kPass, unfinished >>= 1) {
+      if (!(unfinished & 1)) continue;
       CKPT_NO_UNROLL
-      for (int i = 0; unfinished & 1 && i < kSide * kSide; ++i) {
+      for (int i = 0; i < kSide * kSide; ++i) {
         const int64_t index = (row + i / kSide) * job.tiles.columns + column + i % kSide;
         if (column + i % kSide >= job.tiles.columns) continue;
         if (index < job.start || index >= job.start + job.count) continue;
