@@ -77,8 +77,9 @@ def _conversion(prefix: str, model: Any, way: str, shapes: Mapping[str, Shape]) 
         shapes = {name: own for name, own in shapes.items() if own[-1:] != own[-2:-1]}
     if not (defaults if rules is None else rules):
         return Conversion({}, {})  # applying none would take long too
-    model = copy.copy(model)
-    model._weight_conversions = rules
+    # Not by copy.copy, since FSDP2's classes call __init__ from __new__.
+    model, state = object.__new__(type(model)), vars(model)
+    vars(model).update(state, _weight_conversions=rules)
     own = {prefix + name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     live = {name: shape for name, shape in shapes.items() if own.get(name) == shape}
     return trace(functools.partial(revert_weight_conversion, model), prefix, live)

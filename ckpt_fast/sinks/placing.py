@@ -58,7 +58,8 @@ def tensors_of(target: Target) -> dict[str, torch.Tensor]:
         # state_dict hooks may return copies, which it would do no good to write to.
         own: dict[str, torch.Tensor] = dict(target.named_parameters(remove_duplicate=False))
         own.update(target.named_buffers(remove_duplicate=False))
-        return own
+        # As in its state dict, whose names are those that a layout's rules know.
+        return {name.replace("_checkpoint_wrapped_module.", ""): t for name, t in own.items()}
     if components := components_of(target):
         modules = {k: own for k, own in components.items() if isinstance(own, torch.nn.Module)}
         return {
