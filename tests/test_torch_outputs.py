@@ -15,9 +15,12 @@ from tests.helpers import assert_identical
 
 
 class Settings(dict):
+    class Inner:
+        pass
+
     def __init__(self, **entries):
         super().__init__(**entries)
-        self.note = "an attribute"
+        self.note, self.inner = "an attribute", self.Inner()
 
 
 class Payload:
@@ -65,11 +68,13 @@ def test_an_average_keeps_the_newest_ones_settings(options, tmp_path):
         torch.save(training_checkpoint(seed), tmp_path / f"checkpoint-{seed}.pth.tar", **options)
     result, out = cf.average(tmp_path, key="state_dict"), tmp_path / "out.pth.tar"
     with pytest.warns(
-        cf.CheckpointWarning, match="leaves out these other weights.*\n  state_dict_ema"
+        cf.CheckpointWarning, match="in place of these other weights.*\n  state_dict_ema"
     ):
         result.save(out)
     ours, theirs = torch.load(out, weights_only=False, mmap=True), training_checkpoint(2)
-    assert list(ours) == ["epoch", "state_dict", "opt", "config", "mean"]
+    assert list(ours) == ["epoch", "state_dict", "state_dict_ema", "opt", "config", "mean"]
+    assert_identical(ours["state_dict_ema"], result.state_dict())
+    assert type(ours["config"].inner) is Settings.Inner
     assert (ours["epoch"], ours["opt"]) == (2, theirs["opt"])
     assert (type(ours["config"]), ours["config"].note) == (Settings, "an attribute")
     assert repr(ours["config"]) == repr(theirs["config"])
@@ -81,7 +86,7 @@ def test_an_average_keeps_the_newest_ones_settings(options, tmp_path):
     )
     assert ours["state_dict"]["0.weight"].data_ptr() == ours["state_dict"]["3.weight"].data_ptr()
     assert zipfile.ZipFile(out).testzip() is None
-    with pytest.warns(cf.CheckpointWarning, match="out.pth.tar is an earlier average"):
+    with pytest.warns(cf.CheckpointWarning, match="out.pth.tar is an earlier result"):
         assert_identical(cf.average(tmp_path, key="state_dict").state_dict(), ours["state_dict"])
 
 

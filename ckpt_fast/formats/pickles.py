@@ -17,6 +17,7 @@ from ckpt_fast.errors import printable, warn
 _RUNS_COMMANDS = re.compile(
     r"(os|posix|nt|sys|subprocess|runpy|socket)\.|_*builtins?_*\.(eval|exec|__import__)$"
 )
+_GETATTR = ("builtins.getattr", "__builtin__.getattr")
 
 
 class Named(type):
@@ -25,8 +26,11 @@ class Named(type):
     module: str
     name: str
     stands_for: str
+    lookup: Any = None  # the call that finds it, if it is within a class
 
     def __call__(cls, *args: Any) -> Any:
+        if cls.stands_for in _GETATTR and len(args) == 2 and isinstance(outer := args[0], Named):
+            return named(outer.module, f"{outer.name}.{args[1]}", (cls, args))
         node: Any = Pickled.__new__(cls, *args)  # type: ignore[arg-type]
         node.callee = cls
         return node
@@ -68,8 +72,8 @@ class Pickled(metaclass=Named):
 
 
 @functools.lru_cache(4096)
-def named(module: str, name: str) -> Any:
-    facts = {"module": module, "name": name, "stands_for": f"{module}.{name}"}
+def named(module: str, name: str, lookup: Any = None) -> Any:
+    facts = {"module": module, "name": name, "stands_for": f"{module}.{name}", "lookup": lookup}
     return Named("Pickled", (Pickled,), facts)
 
 
@@ -132,6 +136,8 @@ class _Pickler(pickle._Pickler):
             warn(
                 f"the output carries over a use of {printable(obj.stands_for)}, which loading it may run"
             )
+        if obj.lookup:
+            return self.save_reduce(*obj.lookup, obj=obj)
         self.write(pickle.GLOBAL + f"{obj.module}\n{obj.name}\n".encode())
         self.memoize(obj)
 

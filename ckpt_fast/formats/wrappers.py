@@ -24,7 +24,7 @@ _STATE_KEYS = {"param_groups", "last_epoch", "_growth_tracker", "loss_scale"}
 
 class Wrapper(NamedTuple):
     file: SourceFile
-    path: str | None  # of the weights within it
+    path: str | None  # of the weights within it, or where they belong
     is_whole: bool = False  # with its optimizer's state and its other weights
 
 
@@ -36,20 +36,36 @@ def wrapped(tensors: Mapping[str, Pickled], wrapper: Wrapper | None) -> tuple[An
     with understood(wrapper.file):
         top = outline((archive := Archive(wrapper.file)).content)
         nested: dict[str, Any] = dict(nested_state_dicts(top, ""))
+        if wrapper.path is not None and wrapper.path not in nested:
+            return {**archive.content, wrapper.path: OrderedDict(tensors)}, max(archive.protocol, 2)
         weights = top if wrapper.path is None else nested[wrapper.path]
-        if others := [
-            path for path, own in nested.items() if own is not weights and _are_alike(own, weights)
-        ]:
-            what = (
-                "keeps these weights as they are in"
-                if wrapper.is_whole
-                else "leaves out these other weights of"
-            )
-            warn(f"the output {what} {wrapper.file}:{listing(others, 5)}")
-        if not wrapper.is_whole:
-            _prune(top, "", wrapper.path or "", set(others))
+        others = {
+            path: own
+            for path, own in nested.items()
+            if own is not weights and _are_alike(own, weights)
+        }
+        # Which of them a loader takes is not known, and it may need all to be there.
+        twins = [
+            path
+            for path, own in others.items()
+            if own.holder is not None and own.keys() == weights.keys()
+        ]
+        if wrapper.is_whole:
+            _note("keeps these weights as they are in", wrapper.file, [*others])
+        else:
+            unlike = [path for path in others if path not in twins]
+            _note("has the result in place of these other weights of", wrapper.file, twins)
+            _note("leaves out these other weights of", wrapper.file, unlike)
+            _prune(top, "", wrapper.path or "", set(unlike))
+            for path in twins:
+                _replace(others[path], tensors, wrapper.file)
         _replace(weights, tensors, wrapper.file)
     return archive.content, max(archive.protocol, 2)
+
+
+def _note(what: str, file: SourceFile, paths: list[str]) -> None:
+    if paths:
+        warn(f"the output {what} {file}:{listing(paths, 5)}")
 
 
 def _are_alike(a: Outline, b: Outline) -> bool:
