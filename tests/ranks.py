@@ -8,11 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import MixtralConfig, MixtralForCausalLM
 
 import ckpt_fast as cf
 
@@ -98,6 +100,18 @@ def load_blends(mesh, root):
     )
 
 
+def load_experts(mesh):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 12, "num_local_experts": 2}
+    config = MixtralConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2
+    )
+    torch.manual_seed(0)
+    source, model = MixtralForCausalLM(config), MixtralForCausalLM(config)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    cf.copy(source).into(fully_shard(model, mesh=mesh))
+    torch.testing.assert_close(whole(model), source.state_dict(), rtol=0, atol=0)
+
+
 def run(rank, root):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
@@ -132,6 +146,9 @@ def run(rank, root):
     )
     for mesh in grid, line:
         load_blends(mesh, root)
+    load_experts(line)
+    rows = distribute_tensor(torch.ones(8, 2), line, [Shard(0)])
+    dcp.save({"w": rows}, storage_writer=dcp.HuggingFaceStorageWriter(str(root / "overwritten")))
     dist.destroy_process_group()
 
 

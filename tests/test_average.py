@@ -138,6 +138,39 @@ def test_real_lightning_checkpoints(tmp_path):
     assert loaded.hparams.options.path == tmp_path
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["{epoch}", "best-{epoch}", "{epoch}-{avg_loss:.2f}", "{epoch}-{a/b}"]
+)
+@pytest.mark.parametrize("every", [0, 1, 3])
+def test_lightnings_best_beside_its_other_checkpoints(name, every, tmp_path):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Counter(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.zeros(1))
+
+        def training_step(self, batch):
+            loss = [0.9, 0.3, 0.5, 0.2, 0.7, 0.8][self.current_epoch]
+            self.log_dict({"avg_loss": loss, "a/b": 1.0}, on_epoch=True, on_step=False)
+            return -self.w.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    savers = [ModelCheckpoint(tmp_path, name, "avg_loss", save_top_k=3, save_last=True)]
+    if every and "/" not in name:
+        savers.append(ModelCheckpoint(tmp_path, every_n_epochs=every, save_top_k=-1))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(max_epochs=6, callbacks=savers, accelerator="cpu", **quiet)
+    trainer.fit(Counter(), torch.utils.data.DataLoader([0.0]))
+    assert value(cf.average(tmp_path, best=2)) == (2 + 4) / 2
+    kept = {torch.load(path)["state_dict"]["w"].item() for path in tmp_path.rglob("*.ckpt")}
+    assert value(cf.average(tmp_path)) == pytest.approx(np.mean([*kept]))
+
+
 FEW_DESCRIPTORS = """
 import resource, sys, torch, ckpt_fast as cf
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -283,6 +316,35 @@ def test_the_best_by_a_trainers_metric(run, tmp_path):
         cf.average(run, best=1, metric="eval_score")
     said = cli("average", run, "--best", 2, "-o", tmp_path / "out").stderr
     assert f"with the highest eval_score:\n  {run}/checkpoint-4\n  {run}/checkpoint-12\n" in said
+
+
+@pytest.mark.parametrize("has_arguments", [False, True])
+def test_a_trainers_metric_that_its_best_value_does_not_single_out(has_arguments, run):
+    wer, other = (
+        {0: 0.1, 4: 0.5, 8: 0.2, 12: 0.9, 100: 0.3},
+        {4: 0.2, 8: 0.2 if has_arguments else 1},
+    )
+    log = [{"step": k, "eval_a": other.get(k, 0), "eval_b": own} for k, own in wer.items()]
+    arguments = argparse.Namespace(metric_for_best_model="b", greater_is_better=False)
+    for step in (4, 8, 12, 100):
+        progress = {
+            "global_step": step,
+            "best_metric": 0.2,
+            "best_global_step": 8,
+            "log_history": log,
+        }
+        (run / f"checkpoint-{step}/trainer_state.json").write_text(json.dumps(progress))
+        if has_arguments:
+            torch.save(arguments, run / f"checkpoint-{step}/training_args.bin")
+    assert value(cf.average(run, best=2)) == 54
+
+
+def test_what_else_lies_in_a_runs_directory(run):
+    (run / "config.json").write_text("{}")
+    cf.average(run, last=1).save(run / "top1")
+    for given in run, f"{run}/*":
+        with pytest.warns(cf.CheckpointWarning, match="top1 is an earlier result"):
+            assert value(cf.average(given, last=2)) == 56
 
 
 @pytest.mark.filterwarnings("ignore::ckpt_fast.CheckpointWarning")

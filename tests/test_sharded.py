@@ -120,6 +120,16 @@ def test_ranks_as_a_list_or_a_glob_but_not_alone(files, saved):
         cf.Checkpoint(paths[:-1])
 
 
+@pytest.mark.parametrize("row", [0, 2])
+def test_ranks_that_wrote_over_one_another(row, saved, tmp_path):
+    folder = shutil.copytree(saved / "overwritten", tmp_path / "hf")
+    offsets = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [row, 0]}})}
+    save(path := next(folder.glob("*.safetensors")), {"w": torch.ones(2, 2)}, offsets)
+    for source in folder, path:
+        with pytest.raises(cf.FormatError, match="save_distributed=True"):
+            cf.Checkpoint(source)
+
+
 def test_plain_rank_files_are_read_only_as_replicas(tmp_path):
     paths = [tmp_path / f"model.rank_{rank}.pt" for rank in range(2)]
     for rank, path in enumerate(paths):

@@ -105,7 +105,11 @@ class Index:
         return file
 
     def _archive(self, place: dict[str, Any]) -> Any:
-        return Archive(self._file(place), (place["offset"], place["length"])).content
+        if (file := self._file(place)).read(8, 2) == b'{"':
+            raise FormatError(
+                f"{file} is in SerializationFormat.SAFETENSORS, which is not supported"
+            )
+        return Archive(file, (place["offset"], place["length"])).content
 
     def _chunk(self, name: str, shape: Shape, place: dict[str, Any]) -> Stored:
         file, start = self._file(place), place["offset"]

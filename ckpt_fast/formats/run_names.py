@@ -11,7 +11,7 @@ from ckpt_fast.formats.run_records import METRIC
 Role = Literal["step", "last", "best", "average"]
 
 _WORDS: dict[Role, str] = {
-    "average": "ave?|avg|averaged?|swa|soup|merged",
+    "average": r"(ave?|avg|averaged?)(?!_[a-z_/]+=-?\d+\.\d)|swa|soup|merged",  # not avg_loss=0.3
     "best": "best",
     "last": "last|latest|final|^checkpoint$",
 }

@@ -49,7 +49,7 @@ class Record:
     clocks: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     watched: str | None = None  # the metric that the run went by, after "min:" or "max:" if it says
-    is_blend: bool = False  # we made it, from several checkpoints
+    made_of: int = 0  # how many checkpoints we made it from
 
 
 def record_of(path: Path, thorough: bool) -> Record:
@@ -58,7 +58,7 @@ def record_of(path: Path, thorough: bool) -> Record:
     # One that cannot be read is reported if it is chosen.
     with suppress(CheckpointError), understood(path):
         if not path.is_dir():
-            _read_file(SourceFile.open(path), record)
+            _read_file(path, path, record)
         else:
             listed = Listing(path)
             folder = next(iter(trainer_folders.model_folders(listed)), "")
@@ -67,20 +67,21 @@ def record_of(path: Path, thorough: bool) -> Record:
                 name for name in names if directories.is_standard(name) and ".index" not in name
             ]
             weights += [name for name in names if name.endswith(ranks.ZERO_MODEL) and thorough]
-            if weights:
-                _read_file(SourceFile.open(path / folder / weights[0]), record)
+            if len(own := [*filter(directories.is_whole_checkpoint, names)]) == 1:
+                weights += own
+            if trainer_folders.is_lightnings(listed, folder):
+                _read_file(path / folder / trainer_folders.LIGHTNING_STATE, path / folder, record)
+            elif weights and not trainer_folders.is_distributed(listed, folder):
+                _read_file(file := path / folder / weights[0], file, record)
             elif thorough and trainer_folders.is_distributed(listed, folder):
                 _read_entries((index := dcp.Index(path / folder)).content, index.number, record)
         if path.is_dir() or directories.stands_for_directory(path.name):
-            state = read_json_object(
-                (path if path.is_dir() else path.parent) / "trainer_state.json"
-            )
-            _read_trainer_state(state, record)
+            _read_trainer_state(path if path.is_dir() else path.parent, record)
     return record
 
 
-def _read_file(file: SourceFile, record: Record) -> None:
-    if (found := kind(file)) == "safetensors":
+def _read_file(path: Path, checkpoint: Path, record: Record) -> None:
+    if (found := kind(file := SourceFile.open(path))) == "safetensors":
         entries: dict[str, Any] = {}
         for key, text in (metadata := read_weights(file, None).metadata).items():
             with suppress(ValueError):
@@ -91,10 +92,10 @@ def _read_file(file: SourceFile, record: Record) -> None:
         recipe, entries = archive.recipe, outline(archive.content, 4)
     else:
         return
-    record.is_blend = len(json.loads(recipe or "{}").get("inputs", ())) > 1
+    record.made_of = len(json.loads(recipe or "{}").get("inputs", ()))
     if isinstance(entries, Mapping):
         _read_entries(entries, number_in, record)
-        _read_monitors(entries, record)
+        _read_monitors(entries, checkpoint, record)
 
 
 def _read_entries(
@@ -116,14 +117,18 @@ def _read_entries(
             record.metrics[key] = value
 
 
-def _read_monitors(entries: Mapping[Any, Any], record: Record) -> None:
+def _read_monitors(entries: Mapping[Any, Any], checkpoint: Path, record: Record) -> None:
     """Those of Lightning and NeMo, timm, and ultralytics."""
     callbacks = entries.get("callbacks")
     for key, state in callbacks.items() if isinstance(callbacks, Mapping) else ():
-        score = number_in(state.get("current_score")) if isinstance(state, Mapping) else None
-        if score is not None and isinstance(name := state.get("monitor"), str):
-            record.metrics[name], mode = score, re.search("'mode': '(min|max)'", str(key))
+        if isinstance(state, Mapping) and isinstance(name := state.get("monitor"), str):
+            mode = re.search("'mode': '(min|max)'", str(key))
             record.watched = record.watched or (f"{mode[1]}:{name}" if mode else name)
+            # Its current_score is that of whichever file it saved last.
+            for saved, value in (state.get("best_k_models") or {}).items():
+                within = str(saved).removeprefix(str(state.get("dirpath"))).replace("\\", "/")
+                if str(checkpoint).endswith(within) and (score := number_in(value)) is not None:
+                    record.metrics[name] = score
     if (score := number_in(entries.get("metric"))) is not None:
         record.watched = str(attributes(entries.get("args")).get("eval_metric", "metric"))
         record.metrics[record.watched] = score
@@ -131,25 +136,46 @@ def _read_monitors(entries: Mapping[Any, Any], record: Record) -> None:
         record.watched = record.watched or "fitness"
 
 
-def _read_trainer_state(state: Mapping[str, Any], record: Record) -> None:
+def _read_trainer_state(folder: Path, record: Record) -> None:
+    state = read_json_object(folder / "trainer_state.json")
     if (step := number_in(state.get("global_step"))) is None:
         return
     record.clocks = {"step": step}
-    logged: dict[str, list[float]] = {}
-    for entry in state.get("log_history") or ():
+    logged: dict[str, dict[float, float]] = {}
+    # An evaluation before the first step never counts as the best.
+    for entry in (own for own in state.get("log_history") or () if own.get("step")):
         for key, value in entry.items():
             if key not in ("step", "epoch") and number_in(value) is not None:
-                logged.setdefault(key, []).append(value)
-                record.metrics.update({key: value} if entry.get("step") == step else {})
-    # It keeps the best value, but not the name of its metric, or which way is better.
-    best = state.get("best_metric")
-    name = next(
-        (key for key, own in logged.items() if key.startswith("eval_") and best in own), None
-    )
-    if name is None or min(logged[name]) == max(logged[name]):
-        record.watched = name or ("eval_loss" if "eval_loss" in logged else None)
-    else:
-        record.watched = f"{'min' if best == min(logged[name]) else 'max'}:{name}"
+                logged.setdefault(key, {})[entry["step"]] = value
+    record.metrics.update({key: own[step] for key, own in logged.items() if step in own})
+    record.watched = _metric_in_arguments(folder) or _metric_with_best(state, logged)
+
+
+def _metric_in_arguments(folder: Path) -> str | None:
+    with suppress(CheckpointError), understood(folder):
+        arguments = attributes(Archive(SourceFile.open(folder / "training_args.bin")).content)
+        if name := arguments.get("metric_for_best_model"):
+            mode = "max" if arguments["greater_is_better"] else "min"
+            return f"{mode}:eval_{name.removeprefix('eval_')}"
+    return None
+
+
+def _metric_with_best(
+    state: Mapping[str, Any], logged: Mapping[str, Mapping[float, float]]
+) -> str | None:
+    """The state keeps the best value, but not the name of its metric, or which way is better."""
+    if (best := state.get("best_metric")) is None:
+        return "eval_loss" if "eval_loss" in logged else None
+    step = state.get("best_global_step")
+    found = [
+        (key, [mode for mode, pick in (("min:", min), ("max:", max)) if pick(own.values()) == best])
+        for key, own in logged.items()
+        if key.startswith("eval_") and own.get(step or -1, best) == best and best in own.values()
+    ]
+    if len(found) != 1:
+        return None
+    [(name, modes)] = found
+    return modes[0] + name if len(modes) == 1 else name
 
 
 def reported_in(folder: Path) -> dict[float, dict[str, float]]:

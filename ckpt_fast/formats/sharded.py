@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,13 +122,32 @@ def ranks_named(given: Sequence[PathLike]) -> list[str]:
     return every
 
 
+def check_not_parts(headers: Mapping[SourceFile, Catalog]) -> None:
+    """By default, the ranks of a HuggingFaceStorageWriter write their parts over one another's."""
+    if not all(rank_files.OFFSETS in own.metadata for own in headers.values()):
+        return
+    paths = [Path(file.path) for file in headers]
+    index = read_json_object(paths[0].parent / "model.safetensors.index.json")
+    is_theirs = set(index.get("weight_map", {}).values()) == {path.name for path in paths}
+    written = index.get("metadata", {}).get("total_size", 0) if is_theirs else 0
+    corners = (
+        own for pair in headers.items() for own in rank_files.corners_in(*pair[::-1]).values()
+    )
+    held = sum(own.tensor(name).nbytes for own in headers.values() for name in own.names)
+    if written > held or any(map(any, corners)):
+        raise FormatError(
+            f"{paths[0]} holds just one rank's part of its tensors. With several ranks, "
+            "HuggingFaceStorageWriter keeps them all only if it is given save_distributed=True"
+        )
+
+
 def unless_one_rank(path: Path, catalog: Catalog, key: str | None, io: Io) -> tuple[Repeat, ...]:
     """Refuses a rank's part of a model, or gives what would show it to be one."""
     others = [name for name in _ranks_beside(path) if name != path.name]
     if rank_files.OFFSETS in catalog.metadata:
-        corners = rank_files.corners_in(catalog, SourceFile.open(path)).values()
-        if ranks.has_offsets(path.name) or any(map(any, corners)):
+        if ranks.has_offsets(path.name):
             raise one_rank_alone(path)
+        check_not_parts({SourceFile.open(path): catalog})
     if others and ranks.is_zeros(path.name):
         ranks.zero_files([path.name, *others], path.parent)
     elif others:

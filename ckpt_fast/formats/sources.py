@@ -219,7 +219,9 @@ def _open_path(
             if standard:
                 check_whole(path.parent)
             catalog, files, wrapper = _open_file(path, key, io)
-            repeats = sharded.unless_one_rank(path, catalog, key, io) if whole else ()
+            repeats = (
+                sharded.unless_one_rank(path, catalog, key, io) if whole and len(files) == 1 else ()
+            )
             directory, stems = (
                 (path.parent.absolute(), {"": _stem(path)}) if standard else (None, {})
             )
@@ -268,9 +270,9 @@ def _open_index(
     if missing := [shard for shard, place in paths.items() if not place.exists()]:
         raise MissingFileError(f"{index} names shards that are missing:{listing(missing, 10)}")
     files = {shard: SourceFile.open(place, io) for shard, place in paths.items()}
-    parts = []
-    for shard, file in files.items():
-        part = read_weights(file, key)
+    parts, headers = [], {file: read_weights(file, key) for file in files.values()}
+    sharded.check_not_parts(headers)
+    for shard, (file, part) in zip(files, headers.items()):
         if absent := sorted(shards[shard] - part.rows.keys()):
             raise FormatError(f"{file} lacks tensors that its index lists:{listing(absent, 10)}")
         # The index decides between copies. A tensor that it leaves out loads, as in transformers.
@@ -292,6 +294,9 @@ def _open_within(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Ori
     if not is_plain and trainer_folders.is_distributed(listed):
         catalog, files = dcp.Index(listed.directory, io).read(own_key)
         origin = Origin("", "", files, configs.absolute(), {"": "model"})
+        if trainer_folders.is_lightnings(listed):
+            state = SourceFile.open(listed.path(trainer_folders.LIGHTNING_STATE))
+            origin = replace(origin, wrapper=Wrapper(state, "state_dict"))
     elif not is_plain and (sets := ranks.sets_among(names)):
         if len(sets) > 1:
             raise FormatError(
@@ -318,6 +323,8 @@ def _open_directory(listed: Listing, key: str | None, io: Io) -> tuple[Catalog, 
     for folder, chosen in directories.weights_by_folder(listed).items():
         for path in (directory / folder / name for name in chosen):
             part, part_files, wrapper = _open_file(path, key, io)
+            if len(part_files) == 1:
+                sharded.check_not_parts({part_files[0]: part})
             parts.append(_in_folder(part, folder))
             files += part_files
             stems[folder] = _stem(path)

@@ -13,6 +13,7 @@ _NOT_THE_MODEL = re.compile(
     r"optim|sched|scaler|rng|context$|huggingface$|lora_adapter$|tmp|onnx|original$"
 )
 _DEPTH = 2
+LIGHTNING_STATE = "meta.pt"  # all of a sharded checkpoint but its weights and optimizers
 
 
 def is_distributed(files: Listing, folder: str = "") -> bool:
@@ -20,6 +21,10 @@ def is_distributed(files: Listing, folder: str = "") -> bool:
         any(name.endswith(".distcp") for name in files.files(folder))
         or (files.directory / folder / ".metadata").is_file()
     )
+
+
+def is_lightnings(files: Listing, folder: str = "") -> bool:
+    return files.has(join(folder, LIGHTNING_STATE)) and is_distributed(files, folder)
 
 
 def has_model(files: Listing, folder: str = "") -> bool:
@@ -67,9 +72,7 @@ def model_folder(files: Listing, key: str | None) -> str:
 
 def side_files_of(directory: Path, folder: str) -> Path:
     """Where the config and tokenizer of the model in a folder are."""
-    places = (
-        directory / folder,
-        directory / folder / "huggingface",
-        (directory / folder).parent if folder else directory,
-    )
-    return next((own for own in places if (own / "config.json").is_file()), places[0])
+    own = directory / folder
+    is_inner = folder or (own.parent / "latest").is_file()  # as DeepSpeed's steps are
+    places = own, own / "huggingface", own.parent if is_inner else own
+    return next((place for place in places if (place / "config.json").is_file()), own)

@@ -54,7 +54,7 @@ def average(
     how = ""
     if run and all(isinstance(source, str | os.PathLike) for source in run):
         found = expanded(run[0]) if len(run) == 1 else None
-        steps = steps_of(found or run, thorough=best is not None)
+        steps = steps_of(found or run, thorough=best is not None, is_listed=not found)
         needs_order = any(own is not None for own in (last, ema, weights))
         ordered = Run(
             lambda own: Checkpoint.among_others(own, key, io), not found, needs_order

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class Step:
     place: Path  # the part of that whose name is its own
     name: Name
     thorough: bool
+    is_listed: bool
+    twins: list[Step] = field(default_factory=list)  # the same step under other names
 
     def __str__(self) -> str:
         return os.fspath(self.source if not isinstance(self.source, list) else self.source[0])
@@ -42,7 +44,10 @@ class Step:
 
     @property
     def role(self) -> Role:
-        return "average" if self.record.is_blend else self.name.role
+        if self.record.made_of > self.is_listed:  # one that was only converted may be listed
+            return "average"
+        is_one_of_the_best = self.name.role == "best" and self.name.clocks and self.record.clocks
+        return "step" if is_one_of_the_best else self.name.role
 
     @property
     def is_numbered(self) -> bool:
@@ -56,7 +61,7 @@ def expanded(given: Any) -> list[Any] | None:
     path = locations.local(given)
     if not path.exists() and re.search(r"[*?[]", str(path)):
         if matches := glob.glob(str(path)):
-            return sorted(matches)
+            return sorted([*filter(_is_checkpoint, matches)] or matches)
         raise MissingFileError(f"nothing matches {path}")
     if not path.is_dir():
         return None
@@ -64,6 +69,13 @@ def expanded(given: Any) -> list[Any] | None:
         if found := _checkpoints_in(path):
             return found
     raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
+
+
+def _is_checkpoint(path: str) -> bool:
+    if (own := Path(path)).is_dir():
+        return bool(trainer_folders.model_folders(Listing(own)))
+    name = own.name.removesuffix(".index.json")
+    return directories.is_readable(name) and not directories.is_training_state(name)
 
 
 def _checkpoints_in(run: Path) -> list[Path]:
@@ -79,8 +91,18 @@ def _checkpoints_in(run: Path) -> list[Path]:
         if trainer_folders.model_folders(listed, name) and not listed.has(f"{name}-unfinished")
     ]
     files = [name for name in listed.files() if directories.is_whole_checkpoint(name)]
-    if found := steps if any(re.search("[0-9]", name) for name in steps) else files:
-        return [run / name for name in found]
+    if any(re.search("[0-9]", name) for name in steps):
+        # A slash in a metric's name puts each step in a folder, but not the last.
+        kinds = {
+            Path(own).suffix
+            for own in listed.files(steps[0])
+            if directories.is_whole_checkpoint(own)
+        }
+        files = steps + [
+            own for own in files if name_of(own).role == "last" and Path(own).suffix in kinds
+        ]
+    if files:
+        return [run / name for name in files]
     inner = [own for name in holders if (own := _checkpoints_in(run / name))]
     if len(inner) > 1:
         raise MissingFileError(
@@ -89,7 +111,7 @@ def _checkpoints_in(run: Path) -> list[Path]:
     return next(iter(inner), [])
 
 
-def steps_of(given: Sequence[Any], thorough: bool) -> list[Step]:
+def steps_of(given: Sequence[Any], thorough: bool, is_listed: bool) -> list[Step]:
     """In the given order. The files of one checkpoint's ranks are one step."""
     paths = [
         Path(os.fspath(own))
@@ -111,7 +133,7 @@ def steps_of(given: Sequence[Any], thorough: bool) -> list[Step]:
         sources.setdefault(firsts.get(path, number), (firsts.get(path, path), []))[1].append(source)
     paths = [path for path, _ in sources.values()]
     return [
-        Step(own if len(own) > 1 else own[0], path, place, name, thorough)
+        Step(own if len(own) > 1 else own[0], path, place, name, thorough, is_listed)
         for (path, own), (place, name) in zip(sources.values(), _names_of(paths))
     ]
 

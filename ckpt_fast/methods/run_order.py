@@ -48,6 +48,7 @@ class Run:
         numbered = Counter(
             own.place.parent for own in given if own.role == "step" and own.is_numbered
         )
+        series = {own.place.parent for own in given if own.role != "last" and own.is_numbered}
         steps, lasts, seen = [], [], dict[str, Step]()
         # A step's own name goes first, since that is what gives its place in the run.
         for own in sorted(given, key=lambda own: not (own.role == "step" and own.is_numbered)):
@@ -55,9 +56,9 @@ class Run:
             if (twin := seen.setdefault(os.path.realpath(own.path), own)) is not own:
                 _repeated(own, twin)
             elif own.role in ("best", "average") and is_beside_steps:
-                what = "an earlier average" if own.role == "average" else "a copy of the best"
+                what = "an earlier result" if own.role == "average" else "a copy of the best"
                 warn(f"{own} is {what}, not a step, and is left out")
-            elif own.role == "last" and numbered[own.place.parent]:
+            elif own.role == "last" and own.place.parent in series:
                 lasts.append(own)
             else:
                 steps.append(own)
@@ -87,17 +88,16 @@ class Run:
         for own in steps[1:]:
             twin = kept[-1]
             is_tied = (
-                own in mixed
-                and twin in mixed
-                and recorded[own] == recorded[twin]
+                own.place.parent == twin.place.parent
+                and recorded.get(own, 0) == recorded.get(twin, 1)
                 and own.name.series != twin.name.series
             )
-            if not is_tied:
-                kept.append(own)
-            elif self._are_same(own, twin):
+            if is_tied and self._are_same(own, twin):
                 _repeated(own, twin)
-            else:
+            elif is_tied and own in mixed and twin in mixed:
                 raise _two_series([twin, own], "differ at the same step")
+            else:
+                kept.append(own)
         return kept
 
     def _is_new(self, own: Step, steps: list[Step]) -> bool:
@@ -116,6 +116,7 @@ class Run:
 
 
 def _repeated(own: Step, twin: Step) -> None:
+    twin.twins.append(own)
     warn(f"{own} is the same step as {twin}, which is counted once")
 
 
@@ -153,14 +154,13 @@ def _named(steps: Sequence[Step]) -> Times:
 def best_of(steps: list[Step], count: int, metric: str | None) -> tuple[list[Step], str]:
     """Still in the run's order; and what they were chosen by."""
     reported = functools.cache(reported_in)
-    metrics = {
-        own: {
-            **own.name.metrics,
-            **reported(own.path.parent).get(own.name.clocks.get("epoch", -1), {}),
-            **own.record.metrics,
-        }
-        for own in steps
-    }
+    metrics: dict[Step, dict[str, float]] = {own: {} for own in steps}
+    for step, found in metrics.items():
+        for own in (*step.twins, step):
+            found.update(own.name.metrics)
+        for own in (*step.twins, step):
+            found.update(reported(own.path.parent).get(own.name.clocks.get("epoch", -1), {}))
+            found.update(own.record.metrics)
     known = sorted({name for own in metrics.values() for name in own})
     likely = [name for name in known if METRIC.search(name)]
     likely = [name for name in likely if re.search("val|dev|test", name)] or likely

@@ -112,8 +112,7 @@ def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
         plan = task.plan.take(rows)
         if not reads_only_files(plan.stores):
             raise ArgumentError(
-                "workers read their inputs from files, but some of these are in memory or in a "
-                "legacy torch file. Save or convert them to safetensors first"
+                "workers read their inputs from files, but some of these are in memory. Save them first"
             )
         first = taken.setdefault((id(task.plan.inputs), rows.tobytes()), plan)  # a sweep sends one
         plan = replace(plan, tensors=first.tensors, inputs=first.inputs, stores=first.stores)
