@@ -74,8 +74,8 @@ from ckpt_fast.reports.comparison import diff
 from ckpt_fast.reports.digests import content_hash, hashes
 from ckpt_fast.reports.overview import inspect
 from ckpt_fast.sinks.results import Batch, Blend
+from ckpt_fast.sinks.saving import restore
 from ckpt_fast.sinks.slider import Slider
-from ckpt_fast.storage.publish import restore
 from ckpt_fast.version import VERSION
 
 __version__ = VERSION

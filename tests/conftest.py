@@ -1,5 +1,7 @@
+import atexit
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,19 @@ settings.register_profile(
 settings.load_profile("quick")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(cf.__file__).parents[1]), os.environ.get("PYTHONPATH")])
+)
+# No test may find a real bucket or an instance's metadata. Those that use S3 start a server of their own.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+_NOT_LISTENING = socket.socket()
+_NOT_LISTENING.bind(("127.0.0.1", 0))
+atexit.register(_NOT_LISTENING.close)
+os.environ.update(
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_NOT_LISTENING.getsockname()[1]}",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
 )
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -63,7 +63,11 @@ class Hub(BaseHTTPRequestHandler):
                 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Please ask for access."}
             )
         tag = hashlib.sha1(FILES[file]).hexdigest()
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, FILES[file])
+        headers, content = {"X-Repo-Commit": commit, "ETag": f'"{tag}"'}, FILES[file]
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            headers["Content-Range"] = f"bytes {asked[1]}-{asked[2]}/{len(content)}"
+            return self.reply(206, headers, content[int(asked[1]) : int(asked[2]) + 1])
+        return self.reply(200, headers, content)
 
     do_HEAD = do_GET
 
@@ -125,6 +129,7 @@ def test_a_recipes_revision_may_have_a_slash_and_its_base_another_spelling(tmp_p
     assert (
         "linear of hf://org/model@release%2Fv1\n" in cli("merge", "r.yml", "o", "--dry-run").stdout
     )
+    cli("merge", "r.yml", "o")
     assert cached(tmp_path)[0] == "release/v1"
 
 
@@ -148,3 +153,12 @@ def test_offline_the_cache_serves_whatever_another_library_fetched(monkeypatch):
 )
 def test_a_failure_comes_with_the_hubs_explanation(address, explanation):
     assert explanation in cli("inspect", f"hf://{address}", ok=False).stderr
+
+
+def test_streaming_and_inspecting_leave_nothing_in_the_cache(tmp_path):
+    assert "2 tensors" in cli("inspect", "hf://org/model").stdout
+    cli("convert", "hf://org/model", "-o", "out", "--dry-run")
+    cli("convert", "hf://org/model@refs/pr/1", "-o", "streamed", "--io", "stream")
+    assert not [*tmp_path.glob("home/hub/*/snapshots/*/*")]
+    cli("convert", "hf://org/model@refs/pr/1", "-o", "cached")
+    assert tree(tmp_path / "streamed") == tree(tmp_path / "cached")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -219,10 +220,11 @@ def test_the_hub_cache_is_never_written(tmp_path):
 def test_a_url_is_never_a_local_path(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for use in (
-        cf.blend([filled(1)]).save,
-        cf.Checkpoint,
+        # pathlib makes one slash of the two.
+        lambda path: cf.blend([filled(1)]).save(Path(path)),
+        lambda path: cf.Checkpoint(Path(path)),
+        lambda path: cf.average(Path(path)),
         cf.recipe,
-        cf.average,
         lambda path: cf.save_with_checksum({}, path),
         lambda path: cf.save_bnn(torch.nn.Linear(1, 1), path),
         lambda path: cf.export_top_layers_to_csv([], path),

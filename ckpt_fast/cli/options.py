@@ -20,11 +20,12 @@ from ckpt_fast.cli.terminal import print_table, progress_bar
 from ckpt_fast.engine.settings import Route, Settings
 from ckpt_fast.errors import ArgumentError, counted, printable, warn
 from ckpt_fast.sinks import preview, saving, scale_out
+from ckpt_fast.sinks.output_checks import check_outputs
 from ckpt_fast.sinks.outputs import Output, lay_out, output_path
 from ckpt_fast.sinks.results import DEFAULT_SHARD_SIZE, Blend
 from ckpt_fast.sizes import format_size, parse_size
 from ckpt_fast.storage.files import Io
-from ckpt_fast.storage.publish import restore
+from ckpt_fast.storage.urls import is_url
 
 _SOURCE_HELP = "Files, model directories or hf://org/name."
 OneSource = Annotated[str, typer.Argument(help=_SOURCE_HELP, show_default=False)]
@@ -36,7 +37,9 @@ Like = Annotated[
     str | None, typer.Option(help="The model whose names, extra tensors and side files to take.")
 ]
 Key = Annotated[str | None, typer.Option(help="Which dict of a training checkpoint to read.")]
-IoMode = Annotated[Io, typer.Option("--io", help="How files are read.")]
+IoMode = Annotated[
+    Io, typer.Option("--io", help="How files are read. With stream, the Hub leaves no local copy.")
+]
 Factors = Annotated[
     bool,
     typer.Option("--factors", help="Blend LoRA factors separately, as suits one training run."),
@@ -82,7 +85,8 @@ class Writer:
         """Undo a killed overwrite before any input is opened, since the output may be one."""
         if not self.dry_run:
             for path in paths:
-                restore(output_path(path))
+                if not is_url(path):
+                    saving.restore(output_path(path))
 
     def write(self, blends: Sequence[Blend], paths: Sequence[str]) -> None:
         self.write_outputs(
@@ -94,7 +98,7 @@ class Writer:
             self.check_finite, self.device, self.route, memory=parse_size(self.memory)
         )
         if self.dry_run:
-            for note in saving.check_outputs(outputs, self.force):
+            for note in check_outputs(outputs, self.force):
                 warn(note)
             _print_preview(outputs)
             return
@@ -126,6 +130,8 @@ def writes(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_writer(**arguments: Any) -> None:
         writer = Writer(**{name: arguments.pop(name) for name in shared})
+        if writer.dry_run and arguments.get("io") == "auto":
+            arguments["io"] = "stream"  # which downloads nothing
         if "output" in arguments:
             writer.prepare([arguments["output"]])
         command(writer=writer, **arguments)

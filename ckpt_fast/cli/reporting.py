@@ -13,6 +13,7 @@ from ckpt_fast.errors import ArgumentError, counted, printable
 from ckpt_fast.formats.csv_text import write_csv
 from ckpt_fast.reports import comparison, digests, overview
 from ckpt_fast.sizes import format_size
+from ckpt_fast.storage import urls
 
 _SHOWN_MODULES = 40
 
@@ -116,9 +117,9 @@ def hash_(
     results = []
     for source in sources:
         found = digests.hashes(source, blake3=blake3, key=key, io=io)
-        results.append({"source": source, **found})
+        results.append({"source": urls.shown(source), **found})
         if not as_json:
-            print(printable(source))
+            print(printable(urls.shown(source)))
             print_table(list(found.items()))
     if as_json:
         print_json(results)

@@ -34,10 +34,14 @@ def load_keys_dict(file_path: Paths) -> dict[Any, Any]:
     """The shapes of what `load_state_dict` would give, with no tensor data read."""
     shapes: dict[Any, Any] = {}
     for path in each_path(file_path):
-        file = torch_file_at(path)
-        content = unwrapped(torch_files.load_outline(file)) if file else Checkpoint.of_part(path)
+        file = torch_file_at(path, "stream")
+        content = (
+            unwrapped(torch_files.load_outline(file))
+            if file
+            else Checkpoint.of_part(path, "stream")
+        )
         if not isinstance(content, Mapping):
-            raise FormatError(f"{path} does not hold a dict of tensors")
+            raise FormatError(f"{file} does not hold a dict of tensors")
         found = convert_state_dict_to_keys_dict(content)
         shapes.update(found if file else {name: found[name] for name in sorted(found)})
     return shapes

@@ -20,6 +20,7 @@ from ckpt_fast.formats.sources import torch_file_at
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, is_dense
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.storage.files import PathLike, SourceFile
+from ckpt_fast.storage.urls import shown
 from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -66,12 +67,19 @@ def load_state_dict(
     states = []
     for path in each_path(file_path):
         if verbose:
-            print(f"Loading {printable(path)}")
+            print(f"Loading {printable(shown(os.fspath(path)))}")
         if file := torch_file_at(path):
             states.append(_load_torch_file(file, dtype, settings, mmap))
         else:
             states.append(
-                _load(Checkpoint.of_part(path).catalog, str(path), dtype, settings, mmap, sort=True)
+                _load(
+                    Checkpoint.of_part(path).catalog,
+                    shown(str(path)),
+                    dtype,
+                    settings,
+                    mmap,
+                    sort=True,
+                )
             )
     if len(states) > 1 and not all(isinstance(state, Mapping) for state in states):
         raise ArgumentError("only files that hold dicts can be united")

@@ -42,7 +42,7 @@ def summarize_model(model: torch.nn.Module) -> dict[str, Any]:
 
 def load_model_summary(path: PathLike) -> dict[str, Any]:
     """Print and return a checkpoint's counts and first five tensors, from its headers."""
-    catalog = Checkpoint.of_part(path).catalog
+    catalog = Checkpoint.of_part(path, "stream").catalog
     total, examples = int(catalog.counts.sum()), catalog.names[:5]
     lines = [
         f"Total parameters: {total:,}",

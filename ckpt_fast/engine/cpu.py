@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -21,6 +21,7 @@ from ckpt_fast.engine.tables import (
     AnyStore,
     Bytes,
     Derived,
+    Drained,
     Fault,
     Filled,
     OutputFile,
@@ -34,7 +35,9 @@ from ckpt_fast.engine.tables import (
 from ckpt_fast.engine.windows import windows, work_of
 from ckpt_fast.errors import ChangedError, file_errors
 from ckpt_fast.formats.state_dicts import is_plain
+from ckpt_fast.storage.fetching import Fetcher
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.storage.remote import RemoteFile
 
 if TYPE_CHECKING:
     import torch
@@ -60,7 +63,9 @@ class Host:
         addresses, sizes = [0] * (len(stores) + 2), [0] * (len(stores) + 2)
         to_map, products = {}, {}
         for index, store in enumerate(stores):
-            if isinstance(store, tuple):
+            if type(store) is RemoteFile:
+                sizes[index], self._staged[index] = store.size, True
+            elif isinstance(store, tuple):
                 sizes[index] = store.size
                 if isinstance(store, SourceFile) and _is_mapped(store, settings):
                     to_map[index] = store
@@ -165,8 +170,7 @@ class Host:
         budgets = repeat(self.settings.staging_bytes)
         for window in windows(work, self._staged, self._staged, budgets, granule):
             loaded, saved = self._buffer(0, window.load_bytes), self._buffer(1, window.save_bytes)
-            for store, offset, size, start in window.loads.tolist():
-                self._load(store, offset, loaded[start : start + size])
+            self._load_all(window.loads.tolist(), loaded)
             part, origins = work_of(window), window.origins
             result = self._call(part, origins, kernel, None)
             for store, offset, size, start in window.saves.tolist():
@@ -174,6 +178,22 @@ class Host:
             if progress:
                 progress(window.done)
             yield part, origins, result
+
+    def _load_all(self, loads: list[tuple[int, int, int, int]], buffer: Bytes) -> None:
+        remote: dict[Any, list[tuple[int, int]]] = {}
+        for index, offset, size, _ in loads:
+            if type(self.stores[index]) is RemoteFile:
+                remote.setdefault(self.stores[index], []).append((offset, offset + size))
+        with ExitStack() as stack:
+            fetcher: Any = self.settings.fetcher
+            if remote:  # what was not fetched ahead is at least fetched all at once
+                fetcher = fetcher or stack.enter_context(Fetcher(self.settings.memory // 3))
+                stack.callback(fetcher.release, fetcher.hold(remote))
+            for index, offset, size, start in loads:
+                if type(store := self.stores[index]) is RemoteFile:
+                    fetcher.copy(store, offset, buffer[start : start + size])
+                else:
+                    self._load(index, offset, buffer[start : start + size])
 
     def _load(self, index: int, offset: int, buffer: Bytes) -> None:
         if index in self._inner:
@@ -253,6 +273,8 @@ def _load(store: Any, offset: int, buffer: Bytes) -> None:
 
 
 def _save(tensor: Any, offset: int, buffer: Bytes) -> None:
+    if isinstance(tensor, Drained):
+        return tensor.drain(buffer, offset)
     region, first = _covering(tensor, offset, len(buffer))
     staged = _as_tensor(buffer, tensor)
     with _writable(tensor):

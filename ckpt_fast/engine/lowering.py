@@ -82,7 +82,7 @@ def _number_stores(
         fresh, own = np.flatnonzero(wanted & (numbers == _NEW)), []
         for store in map(plan.stores.__getitem__, fresh.tolist()):
             own.append(
-                seen.setdefault(store if type(store) is SourceFile else id(store), len(stores))
+                seen.setdefault(store if isinstance(store, SourceFile) else id(store), len(stores))
             )
             if own[-1] == len(stores):
                 stores.append(store)

@@ -124,8 +124,7 @@ def private_views(catalog: Catalog, dtype: Dtype | None) -> dict[str, torch.Tens
         floats = (dtypes.IS_FLOAT | dtypes.IS_EXOTIC)[catalog.dtypes]
         usable &= ~floats | (catalog.dtypes == dtype.code)
     buffers = [
-        _private_mapping(store) if isinstance(store, SourceFile) else None
-        for store in catalog.stores
+        _private_mapping(store) if type(store) is SourceFile else None for store in catalog.stores
     ]
     types = {code: dtypes.ALL[code].to_torch() for code in set(catalog.dtypes[usable].tolist())}
     columns = (

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -15,10 +16,13 @@ from ckpt_fast.engine.backends import Backend, device_errors
 from ckpt_fast.engine.lowering import lower
 from ckpt_fast.engine.plan import Plan
 from ckpt_fast.engine.products import factor_bytes
+from ckpt_fast.engine.remote_runs import fetched
 from ckpt_fast.engine.settings import Settings
 from ckpt_fast.engine.tables import ABSENT, AnyStore, Progress, Work
 from ckpt_fast.engine.tasks import Task, between
+from ckpt_fast.storage.fetching import Fetcher
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.storage.remote import RemoteFile
 from ckpt_fast.tensors.catalog import Expression, Store, everything_under
 from ckpt_fast.tensors.expressions import (
     Assembled,
@@ -56,9 +60,38 @@ def execute(
     if not (tasks := [task for task in tasks if len(task.pieces.rows)]):
         return
     under = everything_under(_stores_read(tasks))
-    files = {store for store in under if type(store) is SourceFile}
+    files = {store for store in under if isinstance(store, SourceFile)}
     for file in files:
         file.check()
+    try:
+        if not any(type(file) is RemoteFile for file in files):
+            return _run(tasks, outputs, under, settings, progress)
+        done, total = 0, max(_elements(tasks), 1)
+        with Fetcher(settings.memory) as fetcher:
+            for parts in fetched(tasks, under, fetcher, settings.memory):
+                if parts:
+                    own = everything_under(_stores_read(parts))
+                    _run(*_narrowed(parts, outputs), own, replace(settings, fetcher=fetcher), None)
+                if progress:
+                    progress((done := done + _elements(parts)) / total)
+    finally:
+        # A file that changed is the true cause of whatever else went wrong.
+        for file in files:
+            file.check()
+
+
+def _elements(tasks: Sequence[Task]) -> int:
+    return sum(int(task.pieces.counts.sum()) for task in tasks)
+
+
+def _run(
+    tasks: Sequence[Task],
+    outputs: Sequence[AnyStore],
+    under: Sequence[Store],
+    settings: Settings,
+    progress: Progress | None,
+) -> None:
+    reads_files = any(type(store) is SourceFile for store in under)
     calls = any(type(store) in (Called, Strided) for store in under)
 
     def lowered(parts: Sequence[Task], before: float, after: float) -> tuple[Work, Backend]:
@@ -66,28 +99,23 @@ def execute(
         with device_errors(settings.device):
             return lower(parts, own, settings)
 
-    stretches = list(_stretches(tasks, under, bool(files), calls, settings))
+    stretches = list(_stretches(tasks, under, reads_files, calls, settings))
     # What torch reads or computes must see the caller's stream and modes.
     ahead = str(settings.device) == "cpu" and settings.threads > 1 and _is_native(under)
-    try:
-        with closing(_in_turn(lowered, stretches, ahead)) as ready:
-            for _, before, after in stretches:
-                work, backend = next(ready)
-                with device_errors(settings.device):
-                    if fault := backend.mix(work, tables.portion(progress, before, after)):
-                        raise work.explain(fault)
-                del work, backend  # they may hold what a function returned
-                if progress:
-                    progress(after)
-    finally:
-        # A file that changed is the true cause of whatever else went wrong.
-        for file in files:
-            file.check()
+    with closing(_in_turn(lowered, stretches, ahead)) as ready:
+        for _, before, after in stretches:
+            work, backend = next(ready)
+            with device_errors(settings.device):
+                if fault := backend.mix(work, tables.portion(progress, before, after)):
+                    raise work.explain(fault)
+            del work, backend  # they may hold what a function returned
+            if progress:
+                progress(after)
 
 
 def _is_native(stores: Sequence[Store]) -> bool:
     return all(
-        isinstance(store, SourceFile | Plan | Gathered | Rounded | LowRank | Constant | Assembled)
+        type(store) in (SourceFile, Plan, Gathered, Rounded, LowRank, Constant, Assembled)
         for store in stores
     )
 

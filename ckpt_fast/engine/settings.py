@@ -13,6 +13,8 @@ from ckpt_fast.errors import ArgumentError, unknown
 if TYPE_CHECKING:
     import torch
 
+    from ckpt_fast.storage.fetching import Fetcher
+
 DeviceLike: TypeAlias = "str | int | torch.device"
 Route: TypeAlias = Literal["auto", "kernel", "cpu"]
 
@@ -28,6 +30,7 @@ class Settings:
     # Read files through small buffers. Mapped pages would count as the process's memory.
     streaming: bool = False
     memory: int = DEFAULT_MEMORY
+    fetcher: Fetcher | None = None  # which has the remote inputs of the work in hand
 
     def __post_init__(self) -> None:
         if self.route not in get_args(Route):

@@ -52,6 +52,14 @@ class Filled:
 
 
 @dataclass(frozen=True, eq=False)
+class Drained:
+    """An output that Python takes, a range at a time."""
+
+    drain: Callable[[Bytes, int], None]  # takes the bytes, which it may not keep, and their offset
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
 class Product:
     """A store that the kernels multiply out as they read it. See csrc/core/mix.h."""
 
@@ -67,7 +75,7 @@ class Product:
 
 
 AnyStore: TypeAlias = (
-    "SourceFile | OutputFile | Derived | Filled | Product | torch.Tensor | NDArray[Any]"
+    "SourceFile | OutputFile | Derived | Filled | Drained | Product | torch.Tensor | NDArray[Any]"
 )
 
 

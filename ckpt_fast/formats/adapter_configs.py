@@ -78,8 +78,8 @@ def read_configs(catalog: Catalog, origin: Origin, is_mlx: bool) -> dict[str, Co
 
 
 def _config_beside(origin: Origin) -> Path | None:
-    paths = (Path(file.path).with_name(CONFIG) for file in origin.files[:1])
-    return next(filter(Path.is_file, paths), None)
+    paths = (file.beside(CONFIG) for file in origin.files[:1])
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _missing(folder: object) -> MissingFileError:
@@ -89,7 +89,7 @@ def _missing(folder: object) -> MissingFileError:
 def _mlx_config(origin: Origin) -> Config:
     """It lies beside the adapter and each of its checkpoints, and has the trainer's settings too."""
     if (path := _config_beside(origin)) is None:
-        raise _missing(Path(origin.files[0].path).parent if origin.files else origin.label)
+        raise _missing(origin.files[0].beside(CONFIG).parent if origin.files else origin.label)
     settings = read_json_object(path).get("lora_parameters")
     if not isinstance(settings, dict) or "scale" not in settings:
         raise FormatError(f"{path} has no lora_parameters with a scale")

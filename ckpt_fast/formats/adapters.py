@@ -90,6 +90,9 @@ class Adapter:
     modules: dict[str, Module]
     # Whole tensors that take the place of the base's: {the base's name: the adapter's}.
     replacements: dict[str, str]
+    numbers: dict[object, float] = field(
+        default_factory=dict, compare=False
+    )  # read so far, by place
 
     @property
     def config(self) -> Config:

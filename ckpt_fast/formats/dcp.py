@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ckpt_fast.formats.torch_archives import Archive, understood
 from ckpt_fast.formats.torch_tensors import number_in, plain_view, tensor_in
 from ckpt_fast.storage.files import Io, SourceFile
 from ckpt_fast.storage.locations import safe_relative
+from ckpt_fast.storage.remote import each, open_file
 from ckpt_fast.tensors.catalog import Catalog, Stored
 
 _WHAT = "a distributed checkpoint's index"
@@ -59,9 +61,9 @@ class Index:
                 f"{folder} has .distcp files but no .metadata, which records their layout. It is written "
                 "last, and is hidden: the save did not finish, or a copy left it out"
             )
-        self.indexes = [SourceFile.open(path) for path in paths]
+        self.indexes = [open_file(path) for path in paths]
         for index in self.indexes:
-            with understood(index, _WHAT), open(index.path, "rb") as stream:
+            with understood(index, _WHAT), BytesIO(index.read(0, index.size)) as stream:
                 self._add(
                     pickles.attributes(pickles.load(stream, known={("torch", "Size"): tuple}))
                 )
@@ -90,7 +92,7 @@ class Index:
 
     def _file(self, place: dict[str, Any]) -> SourceFile:
         if (name := place["relative_path"]) not in self._files:
-            self._files[name] = SourceFile.open(
+            self._files[name] = open_file(
                 self._folder / safe_relative(name, self._folder), self._io
             )
         file = self._files[name]
@@ -125,6 +127,13 @@ class Index:
             self._layouts[form] = file.read(start, tensor.offset - start), tensor
         return tensor
 
+    def _pieces(self, entry: tuple[str, _Item]) -> list[Piece]:
+        chunks = [(corner, *own) for corner, own in entry[1].chunks.items()]
+        chunks = [own for own in chunks if all(own[1])] or chunks[:1]
+        return [
+            Piece(corner, self._chunk(entry[0], shape, place)) for corner, shape, place in chunks
+        ]
+
     def number(self, value: Any) -> float | None:
         """That of an entry of `content`, such as a step."""
         if isinstance(value, _Item) and not value.shape:
@@ -150,12 +159,11 @@ class Index:
                 f"{self._folder} lacks the files of some ranks:{listing(missing, 10)}"
             )
         with understood(self._folder, _WHAT):
-            for name, item in weights.tensors.items():
-                chunks = [(corner, *own) for corner, own in item.chunks.items()]
-                chunks = [own for own in chunks if all(own[1])] or chunks[:1]
-                pieces = [
-                    Piece(corner, self._chunk(name, shape, place))
-                    for corner, shape, place in chunks
-                ]
-                assembly.add(name, item.shape, pieces)
-        return replace(assembly.catalog(), key=weights.key), (*self.indexes, *self._files.values())
+            for name, own in zip(
+                weights.tensors, each(self._pieces, weights.tensors.items(), self._folder)
+            ):
+                assembly.add(name, weights.tensors[name].shape, own)
+        return replace(assembly.catalog(), key=weights.key), (
+            *self.indexes,
+            *sorted(self._files.values()),
+        )

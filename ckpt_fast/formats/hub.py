@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 import re
@@ -21,7 +22,10 @@ from ckpt_fast.errors import (
     warn,
 )
 from ckpt_fast.formats import directories, side_files
+from ckpt_fast.storage.hub_client import url_of
 from ckpt_fast.storage.listing import Listing, join
+from ckpt_fast.storage.remote import RemotePath
+from ckpt_fast.storage.urls import scrubbed
 
 PREFIX = "hf://"
 
@@ -61,7 +65,7 @@ def fetch(address: str) -> Path:
             weights.update(filter(directories.is_trained_beside_adapter, files.files()))
         with_others = True
     else:
-        raise MissingFileError(f"{address} is not among the repository's files")
+        raise _absent(address)
     others = (
         [n for n, small in side_files.candidates(files, weights) if small] if with_others else []
     )
@@ -71,6 +75,20 @@ def fetch(address: str) -> Path:
     if unread := [name for name in unread if not os.path.exists(directory / name)]:
         warn(f"did not read these files in {address}:{listing(unread, 5)}")
     return directory / name if inner in repository.sizes else directory
+
+
+def stream(address: str) -> Path:
+    """The same at its commit on the Hub; or in the cache, if the Hub cannot be asked."""
+    repository = _Repository(address)
+    if repository.sizes is None:
+        return repository.cached() / repository.inner
+    if not (path := repository.pinned()).exists():
+        raise _absent(address)
+    return path
+
+
+def _absent(address: str) -> MissingFileError:
+    return MissingFileError(f"{address} is not among the repository's files")
 
 
 def _shards_of(files: Listing, name: str) -> list[str]:
@@ -115,6 +133,15 @@ class _Repository:
         except Exception:
             raise self._explained(self._failure) from None
 
+    def pinned(self) -> Path:
+        from huggingface_hub import HfApi
+
+        with self._errors():
+            commit = HfApi().repo_info(**self._which).sha
+        return RemotePath(
+            url_of(self._which["repo_type"], self._which["repo_id"], str(commit), self.inner)
+        )
+
     def download(self, names: Collection[str]) -> Path:
         from huggingface_hub import snapshot_download
 
@@ -134,10 +161,15 @@ class _Repository:
         """With all that the Hub says: how to get into a gated repository comes last."""
         from huggingface_hub import errors
 
-        lines = (printable(line) for line in str(error).splitlines() if line.strip())
+        lines = (printable(scrubbed(line)) for line in str(error).splitlines() if line.strip())
         absent = errors.HfHubHTTPError, errors.HFValidationError, errors.OfflineModeIsEnabled
         kind = MissingFileError if isinstance(error, (*absent, FileNotFoundError)) else StorageError
-        return kind(f"cannot fetch {self.address}: " + "\n  ".join(lines))
+        is_full = getattr(error, "errno", None) in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+        ) or "No space left" in str(error)
+        hint = '\nPass io="stream" (--io stream) to read it with no local copy.' * is_full
+        return kind(f"cannot fetch {self.address}: " + "\n  ".join(lines) + hint)
 
 
 class _Folder(Listing):

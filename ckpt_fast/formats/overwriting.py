@@ -6,7 +6,6 @@ through a link, since what it points to is not the output's.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -16,6 +15,7 @@ from ckpt_fast.errors import FormatError, OutputExistsError, listing
 from ckpt_fast.formats import directories, side_files
 from ckpt_fast.formats.directories import matches
 from ckpt_fast.storage.listing import Listing, join
+from ckpt_fast.storage.locations import is_taken
 
 # Loaders would apply these to the new weights, whatever their config says.
 _LAYOUTS = ("model_index.json", "modules.json", "hf_quant_config.json", "quant*_config.json")
@@ -57,9 +57,7 @@ def clearance(
         if not _link_above(directory, name):
             folder, _, own = name.rpartition("/")
             incoming.setdefault(folder, set()).add(own)
-    replaced = [
-        n for n in names if not _link_above(directory, n) and os.path.lexists(directory / n)
-    ]
+    replaced = [n for n in names if not _link_above(directory, n) and is_taken(directory / n)]
     for name in replaced:
         if (directory / name).is_dir() and not (directory / name).is_symlink():
             raise OutputExistsError(f"{directory / name} is a directory in the output's way")

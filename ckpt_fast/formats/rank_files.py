@@ -17,6 +17,7 @@ from ckpt_fast.formats.state_dicts import find_weights
 from ckpt_fast.formats.torch_archives import Archive, understood
 from ckpt_fast.formats.torch_tensors import Distributed, outline, plain_view
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.storage.remote import each
 from ckpt_fast.tensors.catalog import Catalog, Stored
 
 OFFSETS = "DCP_SHARDING_INFO"
@@ -35,8 +36,8 @@ def corners_in(header: Catalog, file: SourceFile) -> dict[str, Shape]:
 def read_safetensors(files: Sequence[SourceFile], label: object) -> Catalog:
     """No whole shape is recorded, so a tensor ends where its last piece does."""
     pieces: dict[str, list[Piece]] = {}
-    for file in files:
-        for name, corner in corners_in(header := read_header(file), file).items():
+    for file, header in zip(files, each(read_header, files, label)):
+        for name, corner in corners_in(header, file).items():
             pieces.setdefault(name, []).append(Piece(corner, header.tensor(name)))
     assembly = Assembly(label)
     with understood(label, "a set of ranks' files"):
@@ -56,6 +57,8 @@ def read_dtensors(files: Sequence[SourceFile], label: object, key: str | None) -
             weights = find_weights(outline(Archive(file).content), str(file), key)
             if not any(isinstance(own, Distributed) for own in weights.tensors.values()):
                 return None
+            views = [own.local for own in weights.tensors.values() if isinstance(own, Distributed)]
+            each(lambda view: view.storage.place(), views, file)
             for name, tensor in weights.tensors.items():
                 if isinstance(tensor, Distributed):
                     if (place := attributes(tensor.spec["mesh"])["_coordinate_on_dim"]) is None:

@@ -16,8 +16,9 @@ from ckpt_fast.formats.pickles import attributes
 from ckpt_fast.formats.torch_archives import Archive, understood
 from ckpt_fast.formats.torch_tensors import number_in, outline
 from ckpt_fast.formats.weight_files import kind, read_weights
-from ckpt_fast.storage.files import SourceFile, read_json_object
+from ckpt_fast.storage.files import read_json_object
 from ckpt_fast.storage.listing import Listing
+from ckpt_fast.storage.remote import open_file
 
 RECIPE_KEY = "ckpt_fast.recipe"
 LOWER_IS_BETTER = r"loss|err(or)?|[wc]er|ppl|perplexity|mae|r?mse|fid|nll"
@@ -81,7 +82,7 @@ def record_of(path: Path, thorough: bool) -> Record:
 
 
 def _read_file(path: Path, checkpoint: Path, record: Record) -> None:
-    if (found := kind(file := SourceFile.open(path))) == "safetensors":
+    if (found := kind(file := open_file(path))) == "safetensors":
         entries: dict[str, Any] = {}
         for key, text in (metadata := read_weights(file, None).metadata).items():
             with suppress(ValueError):
@@ -153,7 +154,7 @@ def _read_trainer_state(folder: Path, record: Record) -> None:
 
 def _metric_in_arguments(folder: Path) -> str | None:
     with suppress(CheckpointError), understood(folder):
-        arguments = attributes(Archive(SourceFile.open(folder / "training_args.bin")).content)
+        arguments = attributes(Archive(open_file(folder / "training_args.bin")).content)
         if name := arguments.get("metric_for_best_model"):
             mode = "max" if arguments["greater_is_better"] else "min"
             return f"{mode}:eval_{name.removeprefix('eval_')}"
@@ -181,7 +182,7 @@ def _metric_with_best(
 def reported_in(folder: Path) -> dict[float, dict[str, float]]:
     """By epoch: ESPnet keeps the metrics of all in the file that it resumes from."""
     with suppress(CheckpointError), understood(folder):
-        epochs = Archive(SourceFile.open(folder / "checkpoint.pth")).content["reporter"]["stats"]
+        epochs = Archive(open_file(folder / "checkpoint.pth")).content["reporter"]["stats"]
         return {
             epoch: {
                 f"valid.{k}": n

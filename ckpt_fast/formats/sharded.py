@@ -14,6 +14,7 @@ from ckpt_fast.formats.weight_files import read_weights
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import Io, PathLike, SourceFile, kind_of, read_json_object
 from ckpt_fast.storage.listing import Listing
+from ckpt_fast.storage.remote import open_file
 from ckpt_fast.tensors.catalog import Catalog, unite
 
 
@@ -35,7 +36,7 @@ def open_ranks(
     folder: Path, names: Sequence[str], key: str | None, io: Io, configs: Path
 ) -> Opened:
     """One of `ranks.sets_among` a folder's files. `configs` is where its config may be."""
-    files = {name: SourceFile.open(folder / name, io) for name in names}
+    files = {name: open_file(folder / name, io) for name in names}
     every = tuple(files.values())
     if ranks.is_zeros(names[0]):
         models, optimizers = (
@@ -107,9 +108,11 @@ def _ranks_beside(path: Path) -> list[str]:
 
 def ranks_named(given: Sequence[PathLike]) -> list[str]:
     """The same, for a list of one folder's."""
-    if any(ranks.rank_of(os.path.basename(own)) is None or "://" in str(own) for own in given):
+    if any(
+        ranks.rank_of(os.path.basename(own)) is None or str(own).startswith("hf:") for own in given
+    ):
         return []
-    paths = [*map(locations.local, given)]
+    paths = [*map(locations.anywhere, given)]
     with file_errors(paths[0].parent):
         every = _ranks_beside(paths[0])
     names = {own.name for own in paths}
@@ -126,9 +129,9 @@ def check_not_parts(headers: Mapping[SourceFile, Catalog]) -> None:
     """By default, the ranks of a HuggingFaceStorageWriter write their parts over one another's."""
     if not all(rank_files.OFFSETS in own.metadata for own in headers.values()):
         return
-    paths = [Path(file.path) for file in headers]
-    index = read_json_object(paths[0].parent / "model.safetensors.index.json")
-    is_theirs = set(index.get("weight_map", {}).values()) == {path.name for path in paths}
+    first, names = next(iter(headers)), {os.path.basename(file.path) for file in headers}
+    index = read_json_object(first.beside("model.safetensors.index.json"))
+    is_theirs = set(index.get("weight_map", {}).values()) == names
     written = index.get("metadata", {}).get("total_size", 0) if is_theirs else 0
     corners = (
         own for pair in headers.items() for own in rank_files.corners_in(*pair[::-1]).values()
@@ -136,7 +139,7 @@ def check_not_parts(headers: Mapping[SourceFile, Catalog]) -> None:
     held = sum(own.tensor(name).nbytes for own in headers.values() for name in own.names)
     if written > held or any(map(any, corners)):
         raise FormatError(
-            f"{paths[0]} holds just one rank's part of its tensors. With several ranks, "
+            f"{first} holds just one rank's part of its tensors. With several ranks, "
             "HuggingFaceStorageWriter keeps them all only if it is given save_distributed=True"
         )
 
@@ -147,11 +150,11 @@ def unless_one_rank(path: Path, catalog: Catalog, key: str | None, io: Io) -> tu
     if rank_files.OFFSETS in catalog.metadata:
         if ranks.has_offsets(path.name):
             raise one_rank_alone(path)
-        check_not_parts({SourceFile.open(path): catalog})
+        check_not_parts({open_file(path): catalog})
     if others and ranks.is_zeros(path.name):
         ranks.zero_files([path.name, *others], path.parent)
     elif others:
-        other = read_weights(SourceFile.open(path.with_name(others[0]), io), key)
+        other = read_weights(open_file(path.with_name(others[0]), io), key)
         if other.names != catalog.names:
             raise one_rank_alone(path)
         return (_replicas(catalog, other, path),)

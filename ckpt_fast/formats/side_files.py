@@ -6,6 +6,7 @@ Loaders read more names than any list has. So small files go unless they are kno
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from ckpt_fast.errors import file_errors, listing, warn
 from ckpt_fast.formats import directories
 from ckpt_fast.formats.directories import matches
 from ckpt_fast.storage.listing import Listing, join
+from ckpt_fast.storage.remote import RemotePath
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model*", "vocab*.json", "vocab*.txt", "merges.txt"),
@@ -130,9 +132,14 @@ def without_token(config: bytes) -> bytes:
     return re.sub(_HUB_TOKEN, b"", config)
 
 
+def held(path: Path) -> bytes | Path:
+    """A side file's bytes if it is remote, and else its path."""
+    return path.read_bytes() if isinstance(path, RemotePath) else path
+
+
 def _public(path: Path) -> bytes | Path | None:
     """None for a secret. A model cannot do without its config, so a token in that is blanked."""
-    if _is_private(path.resolve().name):
+    if _is_private(os.path.basename(os.path.realpath(path))):
         return None
     if matches(path.name, ("tokenizer_config.json", *_CONFIGS)):
         content = path.read_bytes()
@@ -157,7 +164,7 @@ def side_files(directory: Path, read: set[str]) -> dict[str, bytes | Path]:
             elif (content := _public(directory / name)) is None:
                 left_out.append(f"{name}, which seems to hold a key or password")
             else:
-                found[name] = content
+                found[name] = content if isinstance(content, bytes) else held(content)
                 if isinstance(content, bytes):
                     left_out.append(f"the Hugging Face token in {name}")
     if left_out:
@@ -175,7 +182,11 @@ def tokenizer_files(directory: Path) -> dict[str, bytes | Path]:
     names += [join(TEMPLATE_FOLDER, name) for name in files.files(TEMPLATE_FOLDER)]
     with file_errors(directory):
         found = {name: _public(directory / name) for name in names if files.size(name) is not None}
-    return {name: content for name, content in found.items() if content is not None}
+    return {
+        name: own if isinstance(own, bytes) else held(own)
+        for name, own in found.items()
+        if own is not None
+    }
 
 
 def signed(document: bytes) -> bytes:

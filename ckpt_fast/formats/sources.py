@@ -19,7 +19,7 @@ from ckpt_fast.errors import (
     listing,
     warn,
 )
-from ckpt_fast.formats import dcp, directories, hub, ranks, sharded, trainer_folders
+from ckpt_fast.formats import dcp, directories, hub, ranks, sharded, side_files, trainer_folders
 from ckpt_fast.formats.sharded import Repeat
 from ckpt_fast.formats.state_dicts import catalog_of_tensors, components_of, find_weights
 from ckpt_fast.formats.weight_files import kind, read_weights, read_with_place
@@ -35,6 +35,8 @@ from ckpt_fast.storage.files import (
 )
 from ckpt_fast.storage.listing import Listing
 from ckpt_fast.storage.publish import check_whole
+from ckpt_fast.storage.remote import RemotePath, each, open_file
+from ckpt_fast.storage.urls import shown
 from ckpt_fast.tensors.catalog import Catalog, unite
 
 
@@ -60,7 +62,7 @@ class Origin:
     def side_file(self, name: str) -> bytes | Path | None:
         if name in self.edits or self.directory is None:
             return self.edits.get(name)
-        return path if (path := self.directory / name).is_file() else None
+        return side_files.held(path) if (path := self.directory / name).is_file() else None
 
     def read(self, name: str) -> bytes | None:
         with file_errors(self.directory):
@@ -76,7 +78,7 @@ def open_source(
 ) -> tuple[Catalog, Origin]:
     """Without `whole`, one rank's file may be read as it is."""
     if isinstance(source, str | os.PathLike):
-        return _open_path(os.fspath(source), key, io, whole)
+        return _open_path(source, key, io, whole)
     if isinstance(source, Sequence) and not isinstance(source, bytes):
         return _open_list(source, key, io)
     torch = sys.modules.get("torch")
@@ -169,14 +171,14 @@ def _open_list(paths: Sequence[Any], key: str | None, io: Io) -> tuple[Catalog, 
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     if more and (own := sharded.ranks_named(paths)):
         catalog, origin = _open_ranks(
-            folder := local_path(os.fspath(paths[0])).parent, own, key, io, folder
+            folder := locations.anywhere(paths[0]).parent, own, key, io, folder
         )
         return catalog, replace(
             origin,
-            label=os.fspath(paths[0]) + more,
+            label=shown(os.fspath(paths[0])) + more,
             name=f"{folder.absolute().name}/{own[0]}{more}",
         )
-    catalogs, origins = zip(*(_open_path(os.fspath(path), key, io) for path in paths))
+    catalogs, origins = zip(*(_open_path(path, key, io) for path in paths))
     return unite(catalogs), replace(
         origins[0],
         label=origins[0].label + more,
@@ -198,18 +200,24 @@ def local_path(location: str) -> Path:
     return hub.fetch(location) if location.startswith(hub.PREFIX) else locations.local(location)
 
 
-def torch_file_at(location: PathLike) -> SourceFile | None:
+def _place_of(location: PathLike, io: Io) -> Path:
+    if isinstance(location, str) and location.startswith(hub.PREFIX):
+        return hub.stream(location) if io == "stream" else hub.fetch(location)
+    return locations.anywhere(location)
+
+
+def torch_file_at(location: PathLike, io: Io = "auto") -> SourceFile | None:
     """The file at a path or address, if it is a single torch file."""
-    path = local_path(os.fspath(location))
-    if os.path.isdir(path):
+    path = _place_of(location, io)
+    if path.is_dir() if isinstance(path, RemotePath) else os.path.isdir(path):
         return None
-    return file if kind(file := SourceFile.open(path)).startswith("torch") else None
+    return file if kind(file := open_file(path)).startswith("torch") else None
 
 
 def _open_path(
-    location: str, key: str | None, io: Io, whole: bool = True
+    given: PathLike, key: str | None, io: Io, whole: bool = True
 ) -> tuple[Catalog, Origin]:
-    path = local_path(location)
+    path, location = _place_of(given, io), shown(os.fspath(given))
     with file_errors(path):
         if path.is_dir():
             catalog, origin = _open_within(path, key, io)
@@ -217,6 +225,8 @@ def _open_path(
         else:
             standard = directories.stands_for_directory(path.name)
             if standard:
+                if isinstance(path, RemotePath):
+                    path.parent.children()  # which spares asking for each side file
                 check_whole(path.parent)
             catalog, files, wrapper = _open_file(path, key, io)
             repeats = (
@@ -231,8 +241,9 @@ def _open_path(
             name = (
                 f"{Path(os.path.abspath(path)).parent.name}/{path.name}" if standard else path.name
             )
-    remote = location.startswith(hub.PREFIX)
-    return catalog, replace(origin, label=location, name=location if remote else name)
+    return catalog, replace(
+        origin, label=location, name=location if location.startswith(hub.PREFIX) else name
+    )
 
 
 def relative_names(files: Iterable[SourceFile], directory: Path) -> set[str]:
@@ -247,16 +258,15 @@ def _stem(path: Path) -> str:
 def _open_file(
     path: Path, key: str | None, io: Io
 ) -> tuple[Catalog, tuple[SourceFile, ...], Wrapper | None]:
-    if kind(file := SourceFile.open(path, io)) == "index":
-        return *_open_index(file, key, io), None
+    if kind(file := open_file(path, io)) == "index":
+        return *_open_index(path, file, key, io), None
     catalog, weights = read_with_place(file, key)
     return catalog, (file,), weights and Wrapper(file, weights.path)
 
 
 def _open_index(
-    index: SourceFile, key: str | None, io: Io
+    path: Path, index: SourceFile, key: str | None, io: Io
 ) -> tuple[Catalog, tuple[SourceFile, ...]]:
-    path = Path(index.path)
     content = read_json(path)
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(weight_map, dict) or not weight_map:
@@ -267,12 +277,13 @@ def _open_index(
             raise FormatError(f"{index} gives no file name for the tensor {name!r}")
         shards.setdefault(shard, set()).add(name)
     paths = {shard: path.parent / locations.safe_relative(shard, path) for shard in sorted(shards)}
-    if missing := [shard for shard, place in paths.items() if not place.exists()]:
+    found = each(lambda place: place.exists(), paths.values(), path)
+    if missing := [shard for shard, exists in zip(paths, found) if not exists]:
         raise MissingFileError(f"{index} names shards that are missing:{listing(missing, 10)}")
-    files = {shard: SourceFile.open(place, io) for shard, place in paths.items()}
-    parts, headers = [], {file: read_weights(file, key) for file in files.values()}
-    sharded.check_not_parts(headers)
-    for shard, (file, part) in zip(files, headers.items()):
+    files = {shard: open_file(place, io) for shard, place in paths.items()}
+    headers, parts = each(lambda file: read_weights(file, key), files.values(), path), []
+    sharded.check_not_parts(dict(zip(files.values(), headers)))
+    for (shard, file), part in zip(files.items(), headers):
         if absent := sorted(shards[shard] - part.rows.keys()):
             raise FormatError(f"{file} lacks tensors that its index lists:{listing(absent, 10)}")
         # The index decides between copies. A tensor that it leaves out loads, as in transformers.
@@ -295,7 +306,7 @@ def _open_within(directory: Path, key: str | None, io: Io) -> tuple[Catalog, Ori
         catalog, files = dcp.Index(listed.directory, io).read(own_key)
         origin = Origin("", "", files, configs.absolute(), {"": "model"})
         if trainer_folders.is_lightnings(listed):
-            state = SourceFile.open(listed.path(trainer_folders.LIGHTNING_STATE))
+            state = open_file(listed.path(trainer_folders.LIGHTNING_STATE))
             origin = replace(origin, wrapper=Wrapper(state, "state_dict"))
     elif not is_plain and (sets := ranks.sets_among(names)):
         if len(sets) > 1:
@@ -321,8 +332,10 @@ def _open_directory(listed: Listing, key: str | None, io: Io) -> tuple[Catalog, 
     files: list[SourceFile] = []
     stems, repeats = {}, []
     for folder, chosen in directories.weights_by_folder(listed).items():
-        for path in (directory / folder / name for name in chosen):
-            part, part_files, wrapper = _open_file(path, key, io)
+        paths = [directory / folder / name for name in chosen]
+        opened = each(lambda path: _open_file(path, key, io), paths, directory)
+        for path, found in zip(paths, opened):
+            part, part_files, wrapper = found
             if len(part_files) == 1:
                 sharded.check_not_parts({part_files[0]: part})
             parts.append(_in_folder(part, folder))

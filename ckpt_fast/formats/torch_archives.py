@@ -65,26 +65,6 @@ def understood(file: object, what: str = "a torch file") -> Iterator[None]:
         raise FormatError(f"{file} is truncated, damaged or not {what}: {reason}") from None
 
 
-class _Window(io.RawIOBase):
-    """Some bytes of a file."""
-
-    def __init__(self, file: SourceFile, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
-        return self._at
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._at, 0)
-        data = self._file.read(self._start + self._at, left if size < 0 else min(size, left))
-        self._at += len(data)
-        return data
-
-
 class Archive:
     """`content` is the pickle's tree. `span` is the start and size of a zip within a larger file."""
 
@@ -107,7 +87,7 @@ class Archive:
         return self._storages.setdefault(key, Storage(kind, count, self, key))
 
     def _read_legacy(self) -> Any:
-        with open(self.file.path, "rb") as stream:
+        with io.BufferedReader(self.file.stream(), 1 << 16) as stream:
             _, _, _, content, keys = (pickles.load(stream, self._storage) for _ in range(5))
             at = stream.tell()
         for key in keys:  # each follows its count
@@ -118,7 +98,7 @@ class Archive:
         return content
 
     def _read_zip(self, start: int, size: int) -> Any:
-        self._window = _Window(self.file, start, size)
+        self._window = self.file.stream(start, size)
         self._start, self._size = start, size
         listed = zipfile.ZipFile(self._window).infolist()
         self._entries = {entry.filename.partition("/")[2]: entry for entry in listed}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import re
@@ -12,11 +13,12 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ckpt_fast.errors import CheckpointError, FormatError, file_errors, printable
 from ckpt_fast.formats.torch_archives import Archive
 from ckpt_fast.storage.files import SourceFile, kind_of
+from ckpt_fast.storage.remote import RemoteFile
 
 if TYPE_CHECKING:
     import torch
@@ -59,14 +61,22 @@ class _InertList:
         return []
 
 
+def _opened(file: SourceFile) -> IO[bytes]:
+    return (
+        io.BufferedReader(file.stream(), 1 << 16)
+        if isinstance(file, RemoteFile)
+        else open(file.path, "rb")
+    )
+
+
 def untrusted_names(file: SourceFile) -> list[str]:
     """The classes and functions that a file names and that torch does not allow."""
     import torch
 
     try:
-        with _allowing:
+        with _allowing, _opened(file) as stream:
             if kind_of(file) == "torch-zip":
-                return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file.path))
+                return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(stream))
             return _untrusted_in_legacy(file)
     except CheckpointError:
         raise
@@ -79,7 +89,7 @@ def _untrusted_in_legacy(file: SourceFile) -> list[str]:
     from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
 
     names: set[str] = set()
-    with open(file.path, "rb") as stream:
+    with _opened(file) as stream:
         for _ in range(_LEGACY_PICKLES):
             names |= get_globals_in_pkl(stream)
     allowed = {
@@ -108,9 +118,9 @@ def load(
                 with suppress(RuntimeError):
                     return torch.load(file.path, map_location=device, weights_only=True, mmap=True)
             # Given a path, torch.load would go by its extension.
-            with open(file.path, "rb") as stream:
+            with _opened(file) as stream:
                 return torch.load(stream, map_location=device, weights_only=True, mmap=False)
-    except MemoryError:
+    except (MemoryError, CheckpointError):
         raise
     except Exception as error:
         raise _unreadable(file, error) from None
@@ -187,7 +197,7 @@ def _unreadable(file: SourceFile, error: Exception) -> FormatError:
 
 def is_mappable(file: SourceFile) -> bool:
     """Whether torch may map its storages, which it would do even if they were compressed."""
-    return kind_of(file) == "torch-zip" and Archive(file).is_mappable
+    return type(file) is SourceFile and kind_of(file) == "torch-zip" and Archive(file).is_mappable
 
 
 def write(content: Any, path: Path, observe: Callable[[Any], None] = lambda data: None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import io
 import itertools
 import math
 import os
@@ -9,7 +11,7 @@ import struct
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,28 +116,61 @@ def _info(name: str, size: int, padding: int) -> zipfile.ZipInfo:
     return info
 
 
+Put = Callable[[Any, int], None]  # takes bytes, and their place in the file
+
+
+def _blocks(record: Record) -> Iterator[tuple[int, int]]:
+    return ((start, min(record.size - start, _BLOCK)) for start in range(0, record.size, _BLOCK))
+
+
+def _carry(record: Record, put: Put) -> int:
+    """Writes a record that the engine does not, and gives its CRC."""
+    if record.source is None:
+        return 0
+    (store, offset), crc = record.source, 0
+    for start, size in _blocks(record):
+        put(data := read_bytes(store, offset + start, size), record.data_at + start)
+        crc = zlib.crc32(data, crc)
+    return crc
+
+
+def _head(record: Record, crc: int, put: Put) -> zipfile.ZipInfo:
+    name, size, header_at, data_at, _ = record
+    info = _info(name, size, data_at - header_at - len(_info(name, size, 0).FileHeader()))
+    info.CRC = crc
+    put(info.FileHeader(), header_at)
+    info.header_offset, info.extra = header_at, b""
+    return info
+
+
+def _end(last: Record, infos: Iterable[zipfile.ZipInfo], recipe: str, put: Put) -> None:
+    start = last.data_at + last.size
+
+    class Tail(io.BytesIO):
+        def tell(self) -> int:
+            return start + super().tell()
+
+        def seek(self, place: int, whence: int = 0) -> int:
+            return start + super().seek(place - start)
+
+    with zipfile.ZipFile(tail := Tail(), "w") as archive:
+        archive.filelist += infos
+        archive.writestr(zipfile.ZipInfo(f"archive/{RECIPE_RECORD}"), recipe)
+    put(tail.getvalue(), start)
+
+
 def finish(path: Path, records: Sequence[Record], recipe: str, threads: int) -> None:
     """Writes all but the tensors, which are in place, through to the disk."""
 
     def complete(record: Record) -> zipfile.ZipInfo:
-        name, size, header_at, data_at, source = record
-        info = _info(name, size, data_at - header_at - len(_info(name, size, 0).FileHeader()))
-        for start in range(0, size, _BLOCK):
-            if source is None:
-                data = os.pread(stream.fileno(), min(size - start, _BLOCK), data_at + start)
-                if hasattr(os, "posix_fadvise"):  # or reading it back would fill the page cache
-                    os.posix_fadvise(
-                        stream.fileno(), data_at + start, len(data), os.POSIX_FADV_DONTNEED
-                    )
-            else:
-                put(
-                    data := read_bytes(source[0], source[1] + start, min(size - start, _BLOCK)),
-                    data_at + start,
+        crc = _carry(record, put)
+        for start, size in () if record.source else _blocks(record):
+            crc = zlib.crc32(os.pread(stream.fileno(), size, record.data_at + start), crc)
+            if hasattr(os, "posix_fadvise"):  # or reading it back would fill the page cache
+                os.posix_fadvise(
+                    stream.fileno(), record.data_at + start, size, os.POSIX_FADV_DONTNEED
                 )
-            info.CRC = zlib.crc32(data, info.CRC)
-        put(info.FileHeader(), header_at)
-        info.header_offset, info.extra = header_at, b""
-        return info
+        return _head(record, crc, put)
 
     def put(data: bytes, at: int) -> None:
         while data:
@@ -144,10 +179,45 @@ def finish(path: Path, records: Sequence[Record], recipe: str, threads: int) -> 
 
     with file_errors(path), open(path, "r+b") as stream:
         with ThreadPoolExecutor(threads, "ckpt_fast") as pool:
-            infos = list(pool.map(complete, records))
-        stream.seek(records[-1].data_at + records[-1].size)
-        with zipfile.ZipFile(stream, "w") as archive:
-            archive.filelist += infos
-            archive.writestr(zipfile.ZipInfo(f"archive/{RECIPE_RECORD}"), recipe)
-        stream.flush()
+            _end(records[-1], list(pool.map(complete, records)), recipe, put)
         os.fsync(stream.fileno())
+
+
+class Streamed:
+    """The same for a file that cannot be read back: the tensors' bytes pass through here."""
+
+    def __init__(self, records: Sequence[Record], recipe: str, put: Put) -> None:
+        self._records, self._recipe, self._put = records, recipe, put
+        self._infos: dict[int, zipfile.ZipInfo] = {}
+        self._sums: dict[int, tuple[int, int]] = {}  # each record's CRC, up to a place
+        self._early: dict[int, bytes] = {}  # by place: a CRC is taken in order
+        self._next = 0
+        self._advance()
+
+    def write(self, data: Any, at: int) -> None:
+        self._put(data, at)
+        number = bisect.bisect(self._records, at, key=lambda own: own.data_at) - 1
+        record = self._records[number]
+        crc, reached = self._sums.get(number, (0, record.data_at))
+        self._early[at] = data if at == reached else bytes(data)
+        while (own := self._early.pop(reached, None)) is not None:
+            crc, reached = zlib.crc32(own, crc), reached + len(own)
+        self._sums[number] = crc, reached
+        if reached == record.data_at + record.size:
+            self._infos[number] = _head(record, crc, self._put)
+            self._advance()
+
+    def _advance(self) -> None:
+        """Up to the next tensor that is still to come, or else to the end."""
+        for number in range(self._next, len(self._records)):
+            self._next, record = number, self._records[number]
+            if number not in self._infos:
+                if record.size and not record.source:
+                    return
+                self._infos[number] = _head(record, _carry(record, self._put), self._put)
+        _end(
+            self._records[-1],
+            [own for _, own in sorted(self._infos.items())],
+            self._recipe,
+            self._put,
+        )

@@ -16,6 +16,7 @@ from ckpt_fast.errors import FormatError
 from ckpt_fast.formats.pickles import Pickled, attributes, sequence
 from ckpt_fast.formats.state_dicts import SavedTensor
 from ckpt_fast.formats.torch_archives import Storage, read_bytes
+from ckpt_fast.storage.remote import each
 from ckpt_fast.tensors.catalog import Catalog, Stored, catalog_of, find_ties
 from ckpt_fast.tensors.expressions import Strided
 
@@ -182,7 +183,8 @@ def one_rank_alone(label: object) -> FormatError:
 def catalog_of_saved(tensors: Mapping[str, Any], label: object) -> Catalog:
     views = {name: plain_view(tensor, name, label) for name, tensor in tensors.items()}
     ties = find_ties(views, (view.identity() for view in views.values()))
-    stored = {name: view.stored() for name, view in views.items() if name not in ties}
+    firsts = [name for name in views if name not in ties]
+    stored = dict(zip(firsts, each(lambda name: views[name].stored(), firsts, label)))
     return catalog_of([(name, *stored[ties.get(name, name)]) for name in views], ties)
 
 

@@ -60,7 +60,9 @@ def model_folder(files: Listing, key: str | None) -> str:
         return next(iter(found), "")
     # DeepSpeed names its newest folder in a file; verl's actor is the policy.
     latest = (
-        files.path("latest").read_text(errors="replace").strip() if files.has("latest") else None
+        files.path("latest").read_bytes().decode(errors="replace").strip()
+        if files.has("latest")
+        else None
     )
     if chosen := next((own for own in (key, latest, "actor") if own in found), None):
         return chosen
@@ -72,7 +74,8 @@ def model_folder(files: Listing, key: str | None) -> str:
 
 def side_files_of(directory: Path, folder: str) -> Path:
     """Where the config and tokenizer of the model in a folder are."""
-    own = directory / folder
+    if ((own := directory / folder) / "config.json").is_file():
+        return own
     is_inner = folder or (own.parent / "latest").is_file()  # as DeepSpeed's steps are
-    places = own, own / "huggingface", own.parent if is_inner else own
+    places = own / "huggingface", own.parent if is_inner else own
     return next((place for place in places if (place / "config.json").is_file()), own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -14,13 +15,16 @@ from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list
 from ckpt_fast.engine.reading import read_into
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, unknown
-from ckpt_fast.formats import directories
+from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.adapters import Adapter, read_adapter
 from ckpt_fast.methods.adapter_names import component_of
 from ckpt_fast.models import tokenizers, vocabulary
 from ckpt_fast.models.checkpoint import Checkpoint, open_all
 from ckpt_fast.models.conflicts import chat_template
 from ckpt_fast.storage.files import Io
+from ckpt_fast.storage.listing import Listing
+from ckpt_fast.storage.remote import RemoteFile, RemotePath, each
+from ckpt_fast.storage.urls import is_url
 from ckpt_fast.tensors.catalog import unite
 
 _MLX_FILE = "adapters.safetensors"
@@ -38,7 +42,13 @@ def open_adapters(sources: Any, io: Io) -> list[Applied]:
     if any(hasattr(source, "peft_config") for source in listed):
         raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
     opened = [_with_trained_tensors(own, io) for own in open_all([*map(_final_file, listed)], io)]
-    return [Applied(read_adapter(own.catalog, own.origin), own) for own in opened]
+    applied = [Applied(read_adapter(own.catalog, own.origin), own) for own in opened]
+    for adapter, source, _ in applied:
+        # From a URL, a thousand alphas would take minutes one by one.
+        if isinstance(file := next(iter(source.origin.files), None), RemoteFile):
+            names = [name for name, own in adapter.modules.items() if "alpha" in own.parts]
+            each(functools.partial(_alpha, adapter), names, file)
+    return applied
 
 
 def with_only(opened: Sequence[Applied], components: Sequence[str]) -> list[Applied]:
@@ -63,6 +73,8 @@ def with_only(opened: Sequence[Applied], components: Sequence[str]) -> list[Appl
 
 def _final_file(source: Any) -> Any:
     """An MLX adapter's directory holds its checkpoints too."""
+    if is_url(source) and not source.startswith(hub.PREFIX):
+        return own if (own := RemotePath(source) / _MLX_FILE).is_file() else source
     path = os.path.join(source, _MLX_FILE) if isinstance(source, str | os.PathLike) else ""
     return path if os.path.isfile(os.path.expanduser(path)) else source
 
@@ -71,7 +83,7 @@ def _with_trained_tensors(source: Checkpoint, io: Io) -> Checkpoint:
     folder = source.origin.directory
     if folder is None or source.origin.stems.get("") != "adapter_model":
         return source
-    names = sorted(filter(directories.is_trained_beside_adapter, os.listdir(folder)))
+    names = sorted(filter(directories.is_trained_beside_adapter, Listing(folder).files()))
     more = [Checkpoint(folder / name, io=io) for name in names]
     files = (*source.origin.files, *(file for own in more for file in own.origin.files))
     return source.altered(unite([source.catalog, *(own.catalog for own in more)]), files=files)
@@ -87,6 +99,8 @@ def scale_of(adapter: Adapter, name: str) -> float:
 
 def _alpha(adapter: Adapter, name: str) -> float:
     tensor = adapter.tensor(name, "alpha")
+    if (place := (id(tensor.store), tensor.offset)) in adapter.numbers:
+        return adapter.numbers[place]
     if tensor.dtype.kind not in ("float", "integer"):
         raise FormatError(f"{adapter.label}: the alpha of {name!r} is {tensor.dtype}")
     is_float = tensor.dtype.kind == "float"
@@ -94,7 +108,7 @@ def _alpha(adapter: Adapter, name: str) -> float:
     read_into(tensor, values, 0, dtypes.F64 if is_float else None)
     if len(values) != 1 or not math.isfinite(values[0]):
         raise FormatError(f"{adapter.label}: the alpha of {name!r} is not one finite number")
-    return float(values[0])
+    return adapter.numbers.setdefault(place, float(values[0]))
 
 
 def notes_on_scales(adapter: Adapter) -> list[str]:

@@ -17,6 +17,8 @@ from ckpt_fast.formats.run_names import Name, Role, name_of
 from ckpt_fast.formats.run_records import Record, record_of
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.listing import Listing
+from ckpt_fast.storage.remote import RemotePath, each
+from ckpt_fast.storage.urls import shown
 
 _HOLDER = re.compile(r"checkpoints?|ckpts?|weights|lightning_logs|version_\d+")
 _UNFINISHED = re.compile(r"tmp|.*[-.](tmp|unfinished)$")
@@ -33,11 +35,11 @@ class Step:
     twins: list[Step] = field(default_factory=list)  # the same step under other names
 
     def __str__(self) -> str:
-        return os.fspath(self.source if not isinstance(self.source, list) else self.source[0])
+        return shown(os.fspath(self.source[0] if isinstance(self.source, list) else self.source))
 
     @cached_property
     def record(self) -> Record:
-        is_remote = str(self).startswith(hub.PREFIX)
+        is_remote = isinstance(self.source, str) and self.source.startswith(hub.PREFIX)
         return (
             Record() if is_remote else record_of(self.path, self.thorough or not self.is_numbered)
         )
@@ -58,9 +60,9 @@ def expanded(given: Any) -> list[Any] | None:
     """What a glob or a run's directory holds; None for any other path."""
     if os.fspath(given).startswith(hub.PREFIX):
         return None
-    path = locations.local(given)
-    if not path.exists() and re.search(r"[*?[]", str(path)):
-        if matches := glob.glob(str(path)):
+    path = locations.anywhere(given)
+    if re.search(r"[*?[]", str(path)) and (isinstance(path, RemotePath) or not path.exists()):
+        if matches := _matches(path):
             return sorted([*filter(_is_checkpoint, matches)] or matches)
         raise MissingFileError(f"nothing matches {path}")
     if not path.is_dir():
@@ -71,11 +73,20 @@ def expanded(given: Any) -> list[Any] | None:
     raise MissingFileError(f"found no numbered checkpoints in {path}; list them, or give a glob")
 
 
-def _is_checkpoint(path: str) -> bool:
-    if (own := Path(path)).is_dir():
+def _is_checkpoint(path: Any) -> bool:
+    if (own := locations.anywhere(path)).is_dir():
         return bool(trainer_folders.model_folders(Listing(own)))
     name = own.name.removesuffix(".index.json")
     return directories.is_readable(name) and not directories.is_training_state(name)
+
+
+def _matches(pattern: Path) -> list[Any]:
+    if not isinstance(pattern, RemotePath):
+        return glob.glob(str(pattern))
+    top, names = pattern, list[str]()
+    while re.search(r"[*?[]", str(top)) and top.parent != top:
+        top, names = top.parent, [top.name, *names]
+    return list(top.glob("/".join(names)))
 
 
 def _checkpoints_in(run: Path) -> list[Path]:
@@ -116,7 +127,7 @@ def steps_of(given: Sequence[Any], thorough: bool, is_listed: bool) -> list[Step
     paths = [
         Path(os.fspath(own))
         if os.fspath(own).startswith(hub.PREFIX)
-        else locations.local(own).absolute()
+        else locations.anywhere(own).absolute()
         for own in given
     ]
     by_folder: dict[Path, list[str]] = {}
@@ -132,10 +143,12 @@ def steps_of(given: Sequence[Any], thorough: bool, is_listed: bool) -> list[Step
     for number, (source, path) in enumerate(zip(given, paths)):
         sources.setdefault(firsts.get(path, number), (firsts.get(path, path), []))[1].append(source)
     paths = [path for path, _ in sources.values()]
-    return [
+    steps = [
         Step(own if len(own) > 1 else own[0], path, place, name, thorough, is_listed)
         for (path, own), (place, name) in zip(sources.values(), _names_of(paths))
     ]
+    each(lambda own: own.record, steps, paths[0])
+    return steps
 
 
 def _names_of(paths: list[Path]) -> list[tuple[Path, Name]]:

@@ -14,11 +14,13 @@ from ckpt_fast.dtypes import Shape
 from ckpt_fast.engine.memory import small_copy
 from ckpt_fast.engine.reading import first_difference, load_tensors
 from ckpt_fast.errors import ArgumentError, FormatError, unknown, warn
-from ckpt_fast.formats import directories
+from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.sources import Origin, open_source
 from ckpt_fast.formats.state_dicts import identity
 from ckpt_fast.models.conversions import Conversion
 from ckpt_fast.storage.files import Io, PathLike
+from ckpt_fast.storage.remote import each
+from ckpt_fast.storage.urls import is_url
 from ckpt_fast.tensors.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -30,9 +32,10 @@ Source: TypeAlias = "PathLike | Sequence[PathLike] | Mapping[str, torch.Tensor] 
 class Checkpoint(Mapping[str, "torch.Tensor"]):
     """A read-only mapping from names to tensors. Opening reads headers only.
 
-    `source` is a file, shard index, model directory, `hf://org/name[@revision]`, list of shards,
+    `source` is a file, shard index, model directory, `hf://org/name[@revision]`, URL, list of shards,
     dict of tensors, module, diffusers pipeline or Blend. `key` picks one dict of a training checkpoint.
-    `io` forces "mmap" or "pread". Each lookup returns a new CPU tensor that owns its memory.
+    `io` forces "mmap" or "pread"; "stream" reads the Hub with no local copy.
+    Each lookup returns a new CPU tensor that owns its memory.
     """
 
     catalog: Catalog
@@ -51,10 +54,10 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
         return checkpoint
 
     @classmethod
-    def of_part(cls, path: PathLike) -> Checkpoint:
+    def of_part(cls, path: PathLike, io: Io = "auto") -> Checkpoint:
         """For the drop-in loaders, whose callers often go through a model shard by shard."""
         checkpoint = cls.__new__(cls)
-        checkpoint._open(path, None, "auto", whole=False)
+        checkpoint._open(path, None, io, whole=False)
         return checkpoint
 
     def _open(self, source: Source, key: str | None, io: Io, whole: bool = True) -> None:
@@ -174,7 +177,15 @@ def open_all(
         raise ArgumentError("give the checkpoints as a list, such as [a, b]")
     sources = list(sources)
     check_input_count(len(sources))
-    opened = [Checkpoint.among_others(source, key, io) for source in sources]
+    # Downloads to the Hub's cache go one by one, each with its progress bar.
+    remote = (
+        own
+        for own in sources
+        if is_url(own) and (io == "stream" or not str(own).startswith(hub.PREFIX))
+    )
+    opened = each(
+        lambda source: Checkpoint.among_others(source, key, io), sources, next(remote, None)
+    )
     check_key_found(opened, key)
     return [
         own

@@ -21,7 +21,7 @@ from ckpt_fast.models.checkpoint import Checkpoint, check_input_count
 from ckpt_fast.recipes.recipe import blend_of, locate
 from ckpt_fast.sinks.outputs import form_of, numbered_paths
 from ckpt_fast.sinks.results import Blend
-from ckpt_fast.storage import locations
+from ckpt_fast.storage import locations, urls
 from ckpt_fast.storage.files import Io, PathLike
 
 JOBS_VERSION = 1
@@ -87,7 +87,9 @@ def read_jobs(path: PathLike, io: Io, dtype: str | None, max_shard_size: str) ->
 
 def _as_source(job: Job) -> Checkpoint:
     result = job.blend.saved_as(None if job.dtype is None else float_dtype(job.dtype))
-    source = result.altered(label=job.output, name=os.path.basename(job.output.rstrip("/")))
+    source = result.altered(
+        label=urls.shown(job.output), name=os.path.basename(job.output.rstrip("/"))
+    )
     # A single file has no config or tokenizer.
     return (
         source if form_of(job.output) == "directory" else source.altered(directory=None, edits={})

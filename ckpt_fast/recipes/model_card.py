@@ -14,6 +14,7 @@ from ckpt_fast.formats import hub, side_files
 from ckpt_fast.methods.registry import METHODS
 from ckpt_fast.models.checkpoint import Checkpoint
 from ckpt_fast.recipes.recipe_fields import Recipe
+from ckpt_fast.storage import urls
 
 _NUMERIC = ("parameters", "layer_range", "pad_to_multiple_of", "force", "token_id")
 _NAMES = (
@@ -35,7 +36,9 @@ def as_saved(documents: Sequence[Any], shown: Callable[[str], str]) -> list[Any]
             stops = value.split(":") if isinstance(value, str) else []
             return [*map(typed, stops)] if stops[1:] else typed(value)
         if key in _NAMES and isinstance(value, str | os.PathLike) and "{" not in os.fspath(value):
-            return "+".join(map(shown, os.fspath(value).removeprefix("model:").split("+")))
+            return "+".join(
+                map(shown, map(urls.shown, urls.parts_of(os.fspath(value).removeprefix("model:"))))
+            )
         return value
 
     return json.loads(json.dumps(saved(list(documents), "", False), default=str))
@@ -71,7 +74,7 @@ def card(
             name if source.startswith(hub.PREFIX) else hub.repository_of(source) or Path(name).name
         )
 
-    parts = (part for own in recipes for name in own.models for part in name.split("+"))
+    parts = (part for own in recipes for name in own.models for part in urls.parts_of(name))
     hub_ids = dict.fromkeys(filter(None, (hub.repository_of(source_of(part)) for part in parts)))
     draws = any(METHODS[own.method].draws for own in recipes)
     data = {"base_model": list(hub_ids), "base_model_relation": "merge"} if hub_ids else {}

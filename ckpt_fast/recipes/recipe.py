@@ -29,7 +29,7 @@ from ckpt_fast.recipes.model_card import as_saved, as_yaml, card, without_root
 from ckpt_fast.recipes.recipe_fields import Recipe, parse_recipe
 from ckpt_fast.recipes.stray_keys import Stray, separate
 from ckpt_fast.sinks.results import Blend
-from ckpt_fast.storage import locations
+from ckpt_fast.storage import locations, urls
 from ckpt_fast.storage.files import Io, PathLike
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
@@ -59,7 +59,7 @@ def recipe(
 
 def locate(name: str, folder: Path | None) -> str:
     """A path from the working directory, or else from the recipe's; failing both, a Hub id."""
-    if name.startswith(hub.PREFIX) or os.path.exists(os.path.expanduser(name)):
+    if urls.is_url(name) or os.path.exists(os.path.expanduser(name)):
         return name
     if folder is not None and (folder / name).exists():
         return str(folder / name)
@@ -155,13 +155,17 @@ class _Models:
             ) from None
 
     def open(self, name: str, dtype: Dtype | None) -> Checkpoint:
-        parts = [*map(self._part, [name] if os.path.exists(name) else name.split("+"))]
+        parts = [*map(self._part, [name] if os.path.exists(name) else urls.parts_of(name))]
         opened = self._opened.setdefault(dtype, [])
         for earlier, model in opened:
             if len(parts) == len(earlier) and all(map(Checkpoint.is_same, parts, earlier)):
                 return model
         model = opening.opened(parts[0])
         if parts[1:]:
-            model = lora(model, parts[1:], io=self._io).saved_as(dtype).altered(label=name)
+            model = (
+                lora(model, parts[1:], io=self._io)
+                .saved_as(dtype)
+                .altered(label=urls.scrubbed(name))
+            )
         opened.append((parts, precision.rounded(model, dtype) if dtype else model))
         return opened[-1][1]

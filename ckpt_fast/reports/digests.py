@@ -38,7 +38,9 @@ def hashes(
     files = () if checkpoint.catalog.is_computed else checkpoint.origin.files
     whole_file = isinstance(source, str | os.PathLike) and len(files) == 1 and key is None
     found = {
-        "keys": hash_model_file(files[0].path) if whole_file else hash_state_dict_keys(checkpoint)
+        "keys": hash_model_file(files[0].beside(os.path.basename(files[0].path)))
+        if whole_file
+        else hash_state_dict_keys(checkpoint)
     }
     wanted: dict[str, tuple[Any, int]] = {}
     if len(files) == 1:

@@ -29,7 +29,7 @@ def inspect(
 
     Totals count a tied tensor once. Statistics other than the counts are of the finite elements.
     """
-    checkpoint = Checkpoint(source, key, io=io)
+    checkpoint = Checkpoint(source, key, io="stream" if io == "auto" and not stats else io)
     catalog = checkpoint.catalog
     columns = (
         catalog.names,

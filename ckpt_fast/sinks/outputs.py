@@ -15,14 +15,15 @@ from ckpt_fast.dtypes import Dtype, DtypeLike, Ints, float_dtype
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.tasks import Pieces, Task, tasks_of
 from ckpt_fast.errors import ArgumentError, file_errors, unknown
-from ckpt_fast.formats import directories, shards, side_files, torch_outputs
+from ckpt_fast.formats import directories, hub, shards, side_files, torch_outputs
 from ckpt_fast.formats.shards import Shard
 from ckpt_fast.formats.wrappers import Wrapper
 from ckpt_fast.models import closing, ties
 from ckpt_fast.models.closing import Result
 from ckpt_fast.sizes import parse_size
-from ckpt_fast.storage import locations
+from ckpt_fast.storage import locations, urls
 from ckpt_fast.storage.files import PathLike, SourceFile
+from ckpt_fast.storage.remote import RemotePath
 from ckpt_fast.tensors.catalog import files_under
 
 
@@ -92,7 +93,11 @@ class Output:
 
 
 def output_path(path: PathLike) -> Path:
-    return locations.writable(path).absolute()
+    if not isinstance(place := locations.anywhere(path), RemotePath):
+        return locations.writable(path).absolute()
+    if urls.is_http(place.url) or place.url.startswith(hub.PREFIX):
+        raise ArgumentError(f"{place} can only be read. Save to a disk or a bucket")
+    return place
 
 
 def _digits(value: float) -> str:
@@ -176,7 +181,7 @@ def lay_out(
             name: content
             for name, content in arrangements[key].side_files.items()
             if not directories.matches(os.path.basename(name), side_files.DOCUMENTS)
-            or not os.path.lexists(path / name)
+            or not locations.is_taken(path / name)
             or side_files.is_unedited(path / name)
         }
         is_file, metadata = form != "directory", result.saved_metadata()

@@ -17,6 +17,7 @@ from ckpt_fast.errors import OutputExistsError
 from ckpt_fast.sinks.outputs import Output
 from ckpt_fast.storage import publish
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.storage.remote import RemoteFile, RemotePath
 from ckpt_fast.tensors.catalog import Catalog, Expression, everything_under, reads_only_files
 from ckpt_fast.tensors.expressions import Called
 from ckpt_fast.version import VERSION
@@ -26,6 +27,8 @@ class _Pickler(pickle.Pickler):
     known: dict[int, str]  # the digests of expressions, which many others may read
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is RemoteFile:
+            return tuple, ([*value],)  # without its signature, which may be renewed
         if not isinstance(value, Catalog | Expression):
             return NotImplemented
         if id(value) not in self.known:  # of its fields, and not of what it has cached
@@ -52,13 +55,17 @@ class Run:
         # Of all that decides the shards' bytes. That cannot be known of what is only in memory, nor
         # of a function, whose result may depend on anything.
         self._fingerprint = None
-        if reads_only_files(under) and not any(isinstance(store, Called) for store in under):
+        unknown = (
+            isinstance(own, Called) or (type(own) is RemoteFile and not own.version)
+            for own in under
+        )
+        if reads_only_files(under) and not any(unknown):
             self._fingerprint = digest_of(check_finite, output.metadata, output.shards, tensors)
         self.resumed_by = self._fingerprint if resumable else None
         # A new output cannot be among its own inputs, which spares a large batch the looking.
         inside = (
-            {file for file in output.inputs if self._is_inside(file)}
-            if output.path.exists()
+            {file for file in output.inputs if type(file) is SourceFile and self._is_inside(file)}
+            if os.path.exists(output.path)
             else set()
         )
         self._in_place = bool(inside)
@@ -87,7 +94,9 @@ class Run:
 
     def is_done(self) -> bool:
         """Whether this same run was killed after it had put the output in place."""
-        if not publish.was_published(self.output.path, self.intent):
+        if isinstance(self.output.path, RemotePath) or not publish.was_published(
+            self.output.path, self.intent
+        ):
             return False
         if self._fingerprint is None and self._in_place:
             raise OutputExistsError(

@@ -79,7 +79,7 @@ def settle(task: Task, outputs: list[torch.Tensor], gpu: Gpu | None, home: Setti
             return True
         if gpu is not None:
             return bool(gpu.address_of(store))
-        return isinstance(store, SourceFile) or bool(host_address(store))
+        return type(store) is SourceFile or bool(host_address(store))
 
     addressable = np.array([*map(is_addressable, plan.stores), True])
     wanted = np.zeros(operands.shape, dtype=bool)

@@ -1,4 +1,4 @@
-"""Hands shard jobs to the workers of an executor, over a shared file system.
+"""Hands shard jobs to the workers of an executor, which share a file system or a bucket.
 
 Scheduling and retries are the executor's. A task is one output shard, across the fused outputs.
 """
@@ -28,8 +28,10 @@ from ckpt_fast.errors import (
     needs_extra,
     warn,
 )
+from ckpt_fast.sinks.destinations import OnDisk
 from ckpt_fast.sinks.shard_jobs import ShardJob, write_shards
 from ckpt_fast.storage.files import SourceFile
+from ckpt_fast.storage.uploads import Sent
 from ckpt_fast.tensors.catalog import everything_under, reads_only_files
 from ckpt_fast.tensors.expressions import Called
 from ckpt_fast.version import VERSION
@@ -54,7 +56,7 @@ def dask_client(address: str | None) -> Iterator[Any]:
 
 def scatter(
     jobs: Sequence[ShardJob], settings: Settings, executor: Any, progress: Progress | None
-) -> None:
+) -> list[Sent]:
     from concurrent.futures import as_completed, wait
 
     if hasattr(executor, "get_executor"):
@@ -69,6 +71,7 @@ def scatter(
         units.setdefault(first, []).append(job)
     payloads = [(_pack(unit, settings), sum(job.size for job in unit)) for unit in units.values()]
     futures: dict[Any, int] = {}
+    sent: list[Sent] = []
     notes: set[str | None] = set()
     done, total = 0, sum(size for _, size in payloads)
     try:
@@ -76,7 +79,9 @@ def scatter(
             (executor.submit(work, VERSION, payload), size) for payload, size in payloads
         )
         for future in as_completed(futures):
-            notes.add(future.result())
+            note, own = future.result()
+            notes.add(note)
+            sent += own
             done += futures[future]
             if progress:
                 progress(done / total)
@@ -92,6 +97,7 @@ def scatter(
         wait([future for future in futures if not future.cancel()])
     for note in filter(None, notes):
         warn(note)
+    return sent
 
 
 def _pack(unit: Sequence[ShardJob], settings: Settings) -> bytes:
@@ -150,8 +156,8 @@ def _unseen(path: object) -> WorkerError:
     )
 
 
-def work(version: str, payload: bytes) -> str | None:
-    """What a worker runs; it may return a note. Its name and first argument never change."""
+def work(version: str, payload: bytes) -> tuple[str | None, list[Sent]]:
+    """What a worker runs; it may have a note to give. Its name and first argument never change."""
     if version != VERSION:
         raise WorkerError(
             f"the worker on {os.uname().nodename} runs ckpt_fast {VERSION}, but the job is from "
@@ -159,8 +165,10 @@ def work(version: str, payload: bytes) -> str | None:
         )
     jobs, settings = pickle.loads(payload)
     for job in jobs:
-        if not job.work_folder.is_dir():
-            raise _unseen(job.work_folder)
+        if isinstance(job.place, OnDisk) and not job.place.work_folder.is_dir():
+            raise _unseen(job.place.work_folder)
+    # A task is run again if its worker dies, even after it has finished some shards.
+    jobs = [job for job in jobs if not job.place.is_written(job.size)]
     note = None
     if str(settings.device) != "cpu" and settings.route != "kernel" and cuda_lost_to_fork():
         # The bytes are the same on either route.
@@ -170,5 +178,4 @@ def work(version: str, payload: bytes) -> str | None:
         )
     if settings.device != "cpu":
         settings = replace(settings, device=resolve_device(settings.device))
-    write_shards(jobs, settings)
-    return note
+    return note, write_shards(jobs, settings)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from ckpt_fast.engine import tables
 from ckpt_fast.engine.running import execute
 from ckpt_fast.engine.settings import Settings
-from ckpt_fast.engine.tables import OutputFile, Progress
+from ckpt_fast.engine.tables import Progress
 from ckpt_fast.engine.tasks import Task, between
-from ckpt_fast.errors import file_errors
-from ckpt_fast.storage import publish
+from ckpt_fast.sinks.destinations import AtUrl, OnDisk, Uploading, Writing
+from ckpt_fast.storage.remote import each
+from ckpt_fast.storage.uploads import Sender, Sent
 
 
 @dataclass(frozen=True)
@@ -23,17 +22,40 @@ class ShardJob:
     tasks: list[Task]  # their outputs are offsets in the shard
     header: tuple[bytes, ...]
     size: int
-    work_folder: Path
-    path: Path  # it appears here once it is whole and on the disk
+    place: OnDisk | AtUrl
 
 
 def write_shards(
     jobs: Sequence[ShardJob], settings: Settings, progress: Progress | None = None
-) -> None:
-    """Write the shards together, reading each input once, and finish each as early as can be."""
-    settings = replace(settings, streaming=True)
-    # A name of its own for each attempt, since a worker taken for dead may still be writing.
-    files = [OutputFile(str(job.work_folder / os.urandom(8).hex()), job.size) for job in jobs]
+) -> list[Sent]:
+    """Write the shards together, reading each input once. Gives the uploads that are left to commit."""
+    unfinished: dict[int, Writing | Uploading] = {}
+    with Sender(settings.memory // 4) as sender:
+        try:
+            return _write(jobs, replace(settings, streaming=True), progress, sender, unfinished)
+        finally:
+            for own in unfinished.values():
+                own.abandon()
+
+
+def _write(
+    jobs: Sequence[ShardJob],
+    settings: Settings,
+    progress: Progress | None,
+    sender: Sender,
+    unfinished: dict[int, Writing | Uploading],
+) -> list[Sent]:
+    """Each is finished as early as can be."""
+
+    def start(number: int) -> None:
+        unfinished[number] = (job := jobs[number]).place.open(job.header, job.size, sender)
+
+    def finish(number: int) -> None:
+        sent.extend(filter(None, [unfinished[number].finish()]))
+        del unfinished[number]
+
+    sent: list[Sent] = []
+    remote = next((job.place.path for job in jobs if isinstance(job.place, AtUrl)), None)
     tasks = [task for job in jobs for task in job.tasks]
     owners = np.repeat(np.arange(len(jobs)), [len(job.tasks) for job in jobs])
     first, last = np.full(len(jobs), np.iinfo(np.int64).max), np.zeros(len(jobs), np.int64)
@@ -44,30 +66,21 @@ def write_shards(
     total, done, begin = sum(job.size for job in jobs), 0, 0
     started = np.zeros(len(jobs), dtype=bool)
     for end in np.unique(last).tolist():
-        for number in np.flatnonzero(~started & (first < max(end, 1))).tolist():
-            _create(files[number], jobs[number].header)
-            started[number] = True
+        each(start, np.flatnonzero(starting := ~started & (first < max(end, 1))).tolist(), remote)
+        started |= starting
         is_open = started & (last >= end)
         live, places = np.flatnonzero(is_open[owners]).tolist(), np.cumsum(is_open) - 1
         for index in live:
             tasks[index].pieces.outputs["store"] = places[owners[index]]
         parts = between([tasks[index] for index in live], begin, end)
-        outputs = [files[number] for number in np.flatnonzero(is_open).tolist()]
+        outputs = [unfinished[number].store for number in np.flatnonzero(is_open).tolist()]
         size = sum(_written(part) for part in parts)
         share = tables.portion(progress, done / total, (done + size) / total)
         execute(parts, outputs, settings, share)
-        for number in np.flatnonzero(last == end).tolist():
-            with file_errors(jobs[number].path):
-                publish.sync(Path(files[number].path))
-                os.replace(files[number].path, jobs[number].path)
+        each(finish, np.flatnonzero(last == end).tolist(), remote)
         begin, done = end, done + size
+    return sent
 
 
 def _written(task: Task) -> int:
     return int(task.pieces.counts @ tables.ITEM_SIZE[task.pieces.outputs["dtype"]])
-
-
-def _create(file: OutputFile, header: tuple[bytes, ...]) -> None:
-    with file_errors(file.path), open(file.path, "xb") as stream:
-        stream.writelines(header)
-        stream.truncate(file.size)

@@ -112,11 +112,11 @@ class Memory:
         return list(compress(range(len(stores)), map(self._holds, stores)))
 
     def _holds(self, store: Store) -> bool:
-        if type(store) is SourceFile:
+        if isinstance(store, SourceFile):
             return False
         if isinstance(store, Expression):
             return any(map(self._holds, store.stores))
-        start, end = _span(store)  # type: ignore[arg-type]
+        start, end = _span(store)
         before = bisect_left(self._starts, end)
         return before > 0 and self._ends[before - 1] > start
 

@@ -6,13 +6,14 @@ import json
 import os
 import stat
 import time
+from io import RawIOBase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ckpt_fast.errors import ChangedError, FormatError, file_errors
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Io: TypeAlias = Literal["auto", "mmap", "pread"]
+Io: TypeAlias = Literal["auto", "mmap", "pread", "stream"]
 Kind: TypeAlias = Literal["safetensors", "torch-zip", "torch-legacy", "index"]
 
 _LEGACY_TORCH_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -46,7 +47,7 @@ class SourceFile(NamedTuple):
             raise FormatError(f"{path} is not a regular file")
         # Not abspath, which would resolve `link/..` differently from the system.
         absolute = os.fspath(path) if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        return cls(absolute, *_stamp(status), io)
+        return cls(absolute, *_stamp(status), "auto" if io == "stream" else io)
 
     def __str__(self) -> str:
         return self.path
@@ -72,6 +73,12 @@ class SourceFile(NamedTuple):
         """Whether a further write is sure to show: file times advance in ticks of up to 10 ms."""
         return abs(time.time_ns() - self.changed_ns) > 20_000_000
 
+    def beside(self, name: str) -> Path:
+        return Path(self.path).with_name(name)
+
+    def stream(self, start: int = 0, size: int | None = None) -> Window:
+        return Window(self, start, self.size - start if size is None else size)
+
     def read(self, offset: int, size: int) -> bytes:
         with file_errors(self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -79,6 +86,34 @@ class SourceFile(NamedTuple):
                 return os.pread(descriptor, size, offset)
             finally:
                 os.close(descriptor)
+
+
+class Window(RawIOBase):
+    """Some bytes of a file, as a stream with no buffer."""
+
+    def __init__(self, file: SourceFile, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._at = file, start, size, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._size - self._at, 0)
+        data = self._file.read(self._start + self._at, left if size < 0 else min(size, left))
+        self._at += len(data)
+        return data
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int, int]:
@@ -111,7 +146,7 @@ def kind_of(file: SourceFile) -> Kind:
 
 def read_json(path: PathLike) -> Any:
     with file_errors(path):
-        data = Path(path).read_bytes()
+        data = (path if hasattr(path, "read_bytes") else Path(path)).read_bytes()
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:

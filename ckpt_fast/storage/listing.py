@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_fast.storage.files import read_json, read_json_object
+from ckpt_fast.storage.remote import RemotePath
 
 
 def join(folder: str, name: str) -> str:
@@ -36,6 +37,8 @@ class Listing:
         return self._scanned[folder]
 
     def _scan(self, folder: str) -> list[tuple[str, bool]]:
+        if isinstance(place := self.directory / folder, RemotePath):
+            return [(name, own.is_folder) for name, own in place.children().items()]
         try:
             with os.scandir(self.directory / folder) as entries:
                 return [(entry.name, os.path.isdir(entry)) for entry in entries]

@@ -7,7 +7,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from ckpt_fast.errors import ArgumentError, FormatError
+from ckpt_fast.storage import urls
 from ckpt_fast.storage.files import PathLike
+from ckpt_fast.storage.remote import RemotePath
 
 # One slash is enough, since pathlib makes that of two. fsspec chains schemes with `::`.
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+)(::[\w:]+)?:/")
@@ -21,8 +23,20 @@ def local(path: PathLike) -> Path:
         raise ArgumentError(f"{text!r} is not a path")
     if found := _URL.match(text):
         hint = "; it can be read if given as text, hf://org/name" if found[1] == "hf" else ""
-        raise ArgumentError(f"{text!r} is a URL, not a local path{hint}")
+        raise ArgumentError(f"{urls.scrubbed(text)!r} is a URL, not a local path{hint}")
     return Path(os.path.expanduser(text))
+
+
+def anywhere(path: PathLike) -> Path:
+    """A local path, or one at a URL."""
+    if isinstance(path, RemotePath):
+        return path
+    return RemotePath(str(path)) if urls.is_url(path) else local(path)
+
+
+def is_taken(path: Path) -> bool:
+    """Even by a link to nothing."""
+    return path.exists() if isinstance(path, RemotePath) else os.path.lexists(path)
 
 
 def writable(path: PathLike) -> Path:

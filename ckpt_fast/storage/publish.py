@@ -39,6 +39,7 @@ from ckpt_fast.errors import (
 from ckpt_fast.sizes import format_size
 from ckpt_fast.storage import locations
 from ckpt_fast.storage.files import PathLike, encode_json, read_json_object
+from ckpt_fast.storage.remote import RemotePath
 
 STAGING = ".ckpt-fast-partial"
 RESUME_VERSION = 1
@@ -46,14 +47,20 @@ KEPT_DAYS = 7  # for what a stopped run left, after which the next save beside i
 
 
 def check_whole(directory: Path) -> None:
-    if (directory / STAGING / "swap.json").exists():
+    if not (directory / STAGING / "swap.json").is_file():
+        return
+    if isinstance(directory, RemotePath):
         raise FormatError(
-            f"{directory} is being overwritten, or an overwrite of it was killed. Rerun the command "
-            "that was writing it, or call ckpt_fast.restore(path) to get the old checkpoint back"
+            f"{directory} is being written, or a save to it was stopped. Rerun the command that was "
+            "writing it; or, if that read it too, call ckpt_fast.restore(url) to finish the save"
         )
+    raise FormatError(
+        f"{directory} is being overwritten, or an overwrite of it was killed. Rerun the command "
+        "that was writing it, or call ckpt_fast.restore(path) to get the old checkpoint back"
+    )
 
 
-def restore(path: PathLike) -> None:
+def undo_overwrite(path: PathLike) -> None:
     """Put back the old checkpoint of a directory whose overwrite was killed among its renames."""
     if os.path.exists(Path(path) / STAGING / "swap.json"):
         stage = Stage(Path(path), is_file=False, overwrite=True)
@@ -68,12 +75,18 @@ def restore(path: PathLike) -> None:
 def check_vacant(path: Path, is_file: bool, overwrite: bool) -> None:
     if not os.path.lexists(path):
         return
-    if is_file == path.is_dir() and (path.exists() or not overwrite):
+    if path.exists() or not overwrite:
+        is_empty = path.is_dir() and not is_file and set(os.listdir(path)) <= {STAGING}
+        refuse_occupied(path, is_file, path.is_dir(), overwrite or is_empty)
+
+
+def refuse_occupied(path: Path, is_file: bool, is_folder: bool, may_replace: bool) -> None:
+    if is_file == is_folder:
         found, wanted = ("a directory", "a file") if is_file else ("a file", "a directory")
         raise OutputExistsError(
             f"{path} is {found}, and the output is {wanted}; choose another name"
         )
-    if not overwrite and (is_file or set(os.listdir(path)) - {STAGING}):
+    if not may_replace:
         raise OutputExistsError(f"{path} exists. Pass overwrite=True (--force) to replace it")
 
 
@@ -380,6 +393,9 @@ class Stage:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self.work.mkdir(parents=True)
         self.new.mkdir(exist_ok=True)
+
+    def is_whole(self, name: str, size: int) -> bool:
+        return (path := self.new / name).is_file() and path.stat().st_size == size
 
     def add(self, name: str, content: bytes | Path) -> None:
         """Stage a small file, from its bytes or as a copy."""

@@ -227,7 +227,7 @@ def everything_under(stores: Iterable[Store]) -> list[Store]:
 
 
 def files_under(stores: Iterable[Store]) -> list[SourceFile]:
-    return list({store: 0 for store in everything_under(stores) if type(store) is SourceFile})
+    return list({store: 0 for store in everything_under(stores) if isinstance(store, SourceFile)})
 
 
 def reads_only_files(stores: Iterable[Store]) -> bool:
