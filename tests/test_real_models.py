@@ -124,7 +124,7 @@ def test_diff_tells_fine_tunes_from_strangers(model):
 def test_only_one_copy_of_the_weights_is_fetched(model, tmp_path, monkeypatch):
     model("timm/resnet18.a1_in1k")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    cli("inspect", "hf://timm/resnet18.a1_in1k")
+    cli("hash", "hf://timm/resnet18.a1_in1k")
     assert sorted(path.name for path in tmp_path.glob("*/snapshots/*/*")) == [
         "README.md",
         "config.json",
