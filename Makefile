@@ -13,7 +13,10 @@ BUILT := $(VENV)/.built
 demo: $(BUILT)
 	$(BIN)/python -m benchmarks.demo
 
-test: lint native-tests python-tests
+# Installing and type checking each use one core, so they run beside the rest.
+test:
+	$(MAKE) --jobs=2 lint native-tests peers
+	$(MAKE) python-tests
 
 lint: $(VENV)/.dev $(BUILT)
 	$(BIN)/ruff check .
@@ -99,6 +102,8 @@ $(VENV)/peers/.installed: benchmarks/peers/requirements.txt | $(VENV)/.base
 	$(@D)/bin/pip install --quiet -r $<
 	touch $@
 
+# One pip at a time in an environment.
+$(BUILT): | $(if $(filter lint,$(MAKECMDGOALS)),$(VENV)/.dev)
 $(BUILT): $(VENV)/.base pyproject.toml setup.py $(wildcard csrc/*/*)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
