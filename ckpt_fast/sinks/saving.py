@@ -32,7 +32,7 @@ ByteProgress: TypeAlias = Callable[[int, int], None]  # takes the bytes written,
 def restore(path: PathLike) -> None:
     """Make a directory whole whose overwrite was killed: the old checkpoint on a disk, the new at a URL."""
     if isinstance(place := locations.anywhere(path), RemotePath):
-        remote_publish.finish_swap(place)
+        remote_publish.restore(place)
     else:
         publish.undo_overwrite(place)
 

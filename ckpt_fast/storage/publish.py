@@ -47,9 +47,11 @@ KEPT_DAYS = 7  # for what a stopped run left, after which the next save beside i
 
 
 def check_whole(directory: Path) -> None:
-    if not (directory / STAGING / "swap.json").is_file():
+    if not (marker := directory / STAGING / "swap.json").is_file():
         return
     if isinstance(directory, RemotePath):
+        if read_json_object(marker).get("whole"):
+            return
         raise FormatError(
             f"{directory} is being written, or a save to it was stopped. Rerun the command that was "
             "writing it; or, if that read it too, call ckpt_fast.restore(url) to finish the save"

@@ -6,7 +6,7 @@ all is first put in its staging folder, which holds:
 
     run.json   the fingerprint of the run, the files that it makes, and a number of its own
     new/       the files of an overwrite
-    swap.json  present while the directory is not whole; in an overwrite, it says how to finish
+    swap.json  present until the save has ended, and removed last; in an overwrite, it says how to finish
 """
 
 from __future__ import annotations
@@ -17,15 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckpt_fast.errors import CheckpointError, OutputExistsError
+from ckpt_fast.errors import CheckpointError, OutputExistsError, StorageError, warn
 from ckpt_fast.storage import locations, uploads
 from ckpt_fast.storage.files import encode_json, read_json_object
 from ckpt_fast.storage.publish import RESUME_VERSION, STAGING, refuse_occupied
 from ckpt_fast.storage.remote import RemotePath, each
 from ckpt_fast.storage.uploads import Sent
-
-# A loader starts from one of these, so each comes after all that it leads to.
-_ENTRANCES = (".index.json", "modules.json", "model_index.json")
 
 
 class Claim(NamedTuple):
@@ -53,8 +50,13 @@ def _names_in(record: Mapping[str, Any], key: str, directory: RemotePath) -> lis
 def _strays(directory: RemotePath) -> list[str]:
     """What a stopped run has put straight into a directory that was vacant."""
     record = _record(directory)
-    is_open = record.get("direct") and (directory / STAGING / "swap.json").is_file()
-    return _names_in(record, "files", directory) if is_open else []
+    names = _names_in(record, "files", directory) if record.get("direct") else []
+    # With its last file there, it is a whole model, perhaps one that its owner has put there since.
+    return names if names and not _has_last(directory, names) else []
+
+
+def _has_last(directory: RemotePath, names: Sequence[str]) -> bool:
+    return all((directory.afresh() / name).is_file() for name in _in_order(names)[-1])
 
 
 def is_vacant(directory: RemotePath) -> bool:
@@ -73,16 +75,27 @@ def check_vacant(path: RemotePath, is_file: bool, overwrite: bool) -> None:
 
 def _in_order(names: Sequence[str]) -> list[list[str]]:
     """Groups that may each be written side by side."""
-    turns: dict[tuple[int, ...], list[str]] = {}
+    # sentence-transformers takes a directory that lacks modules.json for a plain encoder.
+    entrance = "config.json" if "modules.json" in names else "model_index.json"
+    turns: dict[tuple[bool, ...], list[str]] = {}
     for name in names:
-        entrance = [name.endswith(own) for own in _ENTRANCES[::-1]]
-        turns.setdefault((*entrance, name.endswith(".safetensors")), []).append(name)
+        turn = name == entrance, name.endswith(".index.json"), name.endswith(".safetensors")
+        turns.setdefault(turn, []).append(name)
     return [turns[own] for own in sorted(turns)]
+
+
+def restore(directory: RemotePath) -> None:
+    record = _record(directory)
+    if _strays(directory):
+        raise StorageError(f"the save to {directory} did not finish its shards; run it again")
+    if record.get("direct"):
+        _clear(directory)
+    finish_swap(directory)
 
 
 def finish_swap(directory: RemotePath) -> None:
     """Safe to kill and repeat, since what is staged stays until the end."""
-    if not (journal := _record(directory, "swap.json")).get("new"):
+    if "new" not in (journal := _record(directory, "swap.json")):
         return
     old, new = (_names_in(journal, side, directory) for side in ("old", "new"))
     for names in [[name] for name in old[:1]] + [old[1:]]:  # it no longer loads without the first
@@ -90,11 +103,14 @@ def finish_swap(directory: RemotePath) -> None:
     for names in _in_order(new):
         staged = directory / STAGING / "new"
         each(lambda name, at=staged: uploads.copy(at / name, directory / name), names, directory)  # type: ignore[misc]
+    # It stays unreadable until all is tidy, or a rerun in place would blend the result again.
+    uploads.put(directory / STAGING / "swap.json", encode_json({"new": []}))
     _clear(directory)
 
 
 def _clear(directory: RemotePath) -> None:
-    uploads.remove(directory / STAGING / "swap.json")
+    uploads.remove_folder(directory / STAGING / "new")
+    uploads.remove(directory / STAGING / "run.json")
     uploads.remove_folder(directory / STAGING)
 
 
@@ -161,7 +177,11 @@ class RemoteStage:
             )
             finish_swap(self.path)
         elif self.claim:
-            _clear(self.path)
+            uploads.put(self.path / STAGING / "swap.json", encode_json({"whole": True}))
+            try:
+                _clear(self.path)
+            except StorageError as error:
+                warn(f"the output is whole, but its {STAGING} folder is left: {error}")
 
     def _discard(self, names: Sequence[str]) -> None:
         for own in _in_order(names)[::-1]:
