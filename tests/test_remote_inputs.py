@@ -14,6 +14,7 @@ from ckpt_fast.reports.digests import content_hash
 from ckpt_fast.storage import clients
 from tests.helpers import assert_identical, cli, save, state, tree
 from tests.servers import Traffic, web_server
+from tests.tiny_models import llama, perturbed
 
 SHAPES = {f"layers.{k}.weight": (300, 1000) for k in range(4)} | {"norm": (7,), "none": (0, 2)}
 SIZE, HEADERS = 4 * 4 * 300_000, 6 * 4500
@@ -74,7 +75,7 @@ def test_every_format(url, tmp_path):
     torch.save({"state_dict": tensors}, "zip #1.pt")
     torch.save(tensors, "legacy.pt", _use_new_zipfile_serialization=False)
     dcp.save(tensors, checkpoint_id="dcp", no_dist=True)
-    for name in "zip%20%231.pt", "legacy.pt", "dcp":
+    for name in "zip%20%231.pt", "zip %231.pt?a=b", "legacy.pt", "dcp":
         assert_identical(cf.copy(f"{url}/{name}").state_dict(), tensors)
     for name in "a/", "a/model.safetensors.index.json":
         assert_identical(dict(cf.Checkpoint(f"{url}/{name}")), dict(cf.Checkpoint("a")))
@@ -82,7 +83,7 @@ def test_every_format(url, tmp_path):
     assert content_hash(f"file://{tmp_path}/a") == content_hash("a")
 
 
-def test_a_run_a_glob_and_an_adapter(url, tmp_path):
+def test_a_run_a_glob_and_an_adapter(url, traffic, tmp_path):
     for step in 9, 10, 11:
         save(
             tmp_path / f"run/checkpoint-{step}/model.safetensors", {"w": torch.tensor(float(step))}
@@ -95,12 +96,34 @@ def test_a_run_a_glob_and_an_adapter(url, tmp_path):
     save(tmp_path / "lora.safetensors", factors | {"layers.1.alpha": torch.tensor(3.0)})
     baked = (cf.lora(f"{top}/a", f"{top}/lora.safetensors").state_dict() for top in (url, tmp_path))
     assert_identical(*baked)
+    assert traffic.bytes_of("lora.safetensors") < os.path.getsize("lora.safetensors") + 1000
 
 
-def test_a_server_with_no_index_pages(url, traffic):
+@pytest.mark.filterwarnings("ignore:truncating")
+def test_extraction_fetches_each_matrix_once(url, traffic):
+    base, tuned = llama(0, 1), llama(0, 1)
+    perturbed(tuned.model.layers[0].mlp, 1)
+    base.save_pretrained("base"), tuned.save_pretrained("tuned")
+    made = (cf.extract_lora(f"{top}/tuned", f"{top}/base", 2).state_dict() for top in (url, "."))
+    assert_identical(*made)
+    assert traffic.bytes_of() < 2 * os.path.getsize("base/model.safetensors") + 1000
+
+
+def test_a_server_with_no_index_pages(url, traffic, tmp_path):
     traffic.fault = lambda _, path, span: 403 if "." not in path else None
-    source = cf.Checkpoint(f"{url}/a")
-    assert (source.config, source.shapes) == ({"a": 1}, cf.Checkpoint("a").shapes)
+    modules = json.dumps([{"path": own} for own in ("", "1_Pooling", "2_Dense")])
+    for name, text in {
+        "modules.json": modules,
+        "1_Pooling/config.json": "{}",
+        "2_Dense/config.json": "{}",
+    }.items():
+        (path := tmp_path / "a" / name).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    save(tmp_path / "a/2_Dense/model.safetensors", state(0))
+    with pytest.warns(cf.CheckpointWarning, match="no index page"):
+        cf.copy(f"{url}/a").save("remote")
+    cf.copy("a").save("local")
+    assert tree(tmp_path / "remote") == tree(tmp_path / "local")
 
 
 @pytest.mark.parametrize("failing", ["/a/", "/a/config.json"])
@@ -160,7 +183,12 @@ def test_no_secret_is_shown_or_saved(url, tmp_path):
     jobs = [{"recipe": recipe, "output": "out/r"}, {"blend": [a, b], "output": "out/b"}]
     (tmp_path / "jobs.yml").write_text(json.dumps({"version": 1, "jobs": jobs}))
     said = [cli("batch", "jobs.yml", *own) for own in (["--dry-run"], [])]
-    said += [cli("diff", a, b), cli("inspect", a, "--json"), cli("hash", a)]
+    said += [
+        cli("diff", a, b),
+        cli("inspect", a, "--json"),
+        cli("hash", a),
+        cli("doctor", a, ok=False),
+    ]
     said += [
         cli("inspect", a.replace("/a?", "/absent?"), ok=False),
         cli("convert", b, "-o", a, ok=False),

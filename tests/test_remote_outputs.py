@@ -120,6 +120,12 @@ def test_a_batch_from_a_bucket_to_a_bucket_and_a_disk(bucket, server, tmp_path):
     assert bucket.files("x") == on_disk(tmp_path / "x")
 
 
+def last_put(server):
+    return [path for method, path in server.requests if method == "PUT" and "partial" not in path][
+        -1
+    ]
+
+
 def uploads_of(server):
     return [
         path.partition("?")[0][-26:-21] for _, path in server.requests if path.endswith("?uploads")
@@ -146,7 +152,7 @@ def test_a_failed_save_does_not_load_and_is_resumed(bucket, server, tmp_path):
     for path in "out", out:
         cf.blend(["a", "b"]).save(path, **SHARDED)
     assert (uploads_of(server), throttled) == (["00003", "00004"], [])
-    assert [path for method, path in server.requests if method == "PUT"][-1].endswith("index.json")
+    assert last_put(server).endswith("index.json")
     assert bucket.files("out") == on_disk(tmp_path / "out")
 
 
@@ -232,3 +238,47 @@ def test_a_task_that_is_run_again_skips_its_finished_shards(bucket, server):
     assert uploads_of(server) == ["00001", "00002", "00003", "00004"]
     cf.copy("a").save(f"{bucket.url}/one", executor=SimpleNamespace(submit=twice))
     assert_identical(dict(cf.Checkpoint(f"{bucket.url}/one")), dict(cf.Checkpoint("a")))
+
+
+def test_a_model_put_where_a_save_had_failed_is_not_taken_for_its_leftovers(bucket, server):
+    server.fault = lambda method, path, _: 403 if method == "PUT" and "index" in path else None
+    with pytest.raises(cf.StorageError):
+        cf.copy("a").save(out := f"{bucket.url}/out", **SHARDED)
+    server.reset()
+    cf.copy("b").save("mine", **SHARDED)
+    bucket.fs.put("mine/", f"{bucket.name}/out/", recursive=True)
+    with pytest.raises(FileExistsError):
+        cf.copy("a").save(out)
+    cf.restore(out)
+    assert_identical(dict(cf.Checkpoint(out)), dict(cf.Checkpoint("b")))
+
+
+def test_a_failure_to_tidy_up_neither_spoils_a_save_nor_repeats_it(bucket, server):
+    server.fault = lambda method, *_: 403 if method == "DELETE" else None
+    with pytest.warns(cf.CheckpointWarning, match="the output is whole"):
+        cf.copy("a").save(out := f"{bucket.url}/out")
+    assert_identical(dict(cf.Checkpoint(out)), dict(cf.Checkpoint("a")))
+    server.fault = lambda method, path, _: 403 if method == "DELETE" and "/new/" in path else None
+    with pytest.raises(cf.StorageError):
+        cf.blend([out, "b"]).save(out, overwrite=True)
+    server.reset()
+    with pytest.raises(cf.FormatError, match="restore"):
+        cf.blend([out, "b"])
+    cf.restore(out)
+    assert_identical(dict(cf.Checkpoint(out)), cf.blend(["a", "b"]).state_dict())
+
+
+def test_a_sentence_model_has_no_config_until_it_is_whole(bucket, server, tmp_path):
+    (tmp_path / "a/modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    cf.copy(state(0)).save("a/2_Dense")
+    cf.copy("a").save(f"{bucket.url}/out")
+    assert last_put(server).endswith("/out/config.json")
+
+
+@pytest.mark.filterwarnings("ignore:read only")
+def test_one_place_under_another_name(bucket):
+    cf.copy("a").save(out := f"{bucket.url}/x::y/out", **SHARDED)
+    with pytest.raises(ValueError, match="would delete"):
+        cf.copy(f"s3a{out[2:]}/model-00001-of-00004.safetensors").save(out, overwrite=True)
+    with pytest.raises(ValueError, match="followed by a query"):
+        cf.Checkpoint(f"{out}/model-00001-of-00004.safetensors?versionId=1")

@@ -11,9 +11,11 @@ import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from ckpt_fast.cli.terminal import notice
 from ckpt_fast.errors import CheckpointError, CheckpointWarning
+from ckpt_fast.storage.urls import scrubbed
 from ckpt_fast.version import VERSION
 
 # Each command's module and function.
@@ -35,9 +37,22 @@ COMMANDS = {
 }
 
 
+class _Discreet(TyperGroup):
+    """A usage error may quote an argument, and that may be a signed URL."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):
+                error.message = scrubbed(error.message)  # type: ignore[attr-defined]
+            raise
+
+
 def build_app(wanted: str | None) -> typer.Typer:
     """With just the command that is about to run, if it is known: the rest would slow the start."""
     app = typer.Typer(
+        cls=_Discreet,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -26,6 +26,7 @@ from ckpt_fast.methods.low_rank import Factors, factors_of
 from ckpt_fast.models import conflicts, opening, ties, tokenizers
 from ckpt_fast.models.checkpoint import Checkpoint, Source, open_all
 from ckpt_fast.storage.files import Io, encode_json
+from ckpt_fast.storage.remote import RemoteFile
 from ckpt_fast.tensors.catalog import Catalog, catalog_of, unite
 
 if TYPE_CHECKING:
@@ -51,7 +52,14 @@ def extract_lora(
         if has_factors(model.catalog):
             raise ArgumentError(f"{model.label} holds LoRA factors; give a whole model")
     pair = as_peft_sees(*models)
-    changed = [name for name in pair.tuned.names if differs(pair.tuned, pair.base, name)]
+    # Comparing first would fetch a matrix twice, and its factors show as well that it is unchanged.
+    is_remote = any(isinstance(file, RemoteFile) for own in models for file in own.origin.files)
+    changed = [
+        name
+        for name in pair.tuned.names
+        if (is_remote and name in pair.targets and pair.tuned.tensor(name).dtype.kind == "float")
+        or differs(pair.tuned, pair.base, name)
+    ]
     found = {name: _factors(pair, name, rank, seed) for name in changed if name in pair.targets}
     factors = {name: own for name, own in found.items() if own.whole}
     if not factors:

@@ -14,6 +14,7 @@ import numpy as np
 from ckpt_fast import dtypes
 from ckpt_fast.arguments import is_list
 from ckpt_fast.engine.reading import read_into
+from ckpt_fast.engine.settings import DEFAULT_MEMORY
 from ckpt_fast.errors import ArgumentError, FormatError, MismatchError, unknown
 from ckpt_fast.formats import directories, hub
 from ckpt_fast.formats.adapters import Adapter, read_adapter
@@ -23,7 +24,8 @@ from ckpt_fast.models.checkpoint import Checkpoint, open_all
 from ckpt_fast.models.conflicts import chat_template
 from ckpt_fast.storage.files import Io
 from ckpt_fast.storage.listing import Listing
-from ckpt_fast.storage.remote import RemoteFile, RemotePath, each
+from ckpt_fast.storage.locations import anywhere
+from ckpt_fast.storage.remote import RemoteFile, each
 from ckpt_fast.storage.urls import is_url
 from ckpt_fast.tensors.catalog import unite
 
@@ -42,12 +44,16 @@ def open_adapters(sources: Any, io: Io) -> list[Applied]:
     if any(hasattr(source, "peft_config") for source in listed):
         raise ArgumentError("give an adapter as the directory that its save_pretrained writes")
     opened = [_with_trained_tensors(own, io) for own in open_all([*map(_final_file, listed)], io)]
+    # Factors are read again by checks and decompositions.
+    remote = [file for own in opened for file in own.origin.files if isinstance(file, RemoteFile)]
+    for file in remote if sum(own.size for own in remote) <= DEFAULT_MEMORY // 4 else ():
+        file.keep_whole()
     applied = [Applied(read_adapter(own.catalog, own.origin), own) for own in opened]
     for adapter, source, _ in applied:
         # From a URL, a thousand alphas would take minutes one by one.
-        if isinstance(file := next(iter(source.origin.files), None), RemoteFile):
+        if isinstance(first := next(iter(source.origin.files), None), RemoteFile):
             names = [name for name, own in adapter.modules.items() if "alpha" in own.parts]
-            each(functools.partial(_alpha, adapter), names, file)
+            each(functools.partial(_alpha, adapter), names, first)
     return applied
 
 
@@ -74,7 +80,7 @@ def with_only(opened: Sequence[Applied], components: Sequence[str]) -> list[Appl
 def _final_file(source: Any) -> Any:
     """An MLX adapter's directory holds its checkpoints too."""
     if is_url(source) and not source.startswith(hub.PREFIX):
-        return own if (own := RemotePath(source) / _MLX_FILE).is_file() else source
+        return own if (own := anywhere(source) / _MLX_FILE).is_file() else source
     path = os.path.join(source, _MLX_FILE) if isinstance(source, str | os.PathLike) else ""
     return path if os.path.isfile(os.path.expanduser(path)) else source
 

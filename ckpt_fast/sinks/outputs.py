@@ -94,7 +94,7 @@ class Output:
 
 def output_path(path: PathLike) -> Path:
     if not isinstance(place := locations.anywhere(path), RemotePath):
-        return locations.writable(path).absolute()
+        return locations.writable(place if urls.is_url(path) else path).absolute()
     if urls.is_http(place.url) or place.url.startswith(hub.PREFIX):
         raise ArgumentError(f"{place} can only be read. Save to a disk or a bucket")
     return place

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ckpt_fast.errors import (
     ArgumentError,
@@ -31,9 +31,7 @@ CONNECTIONS = 32
 ATTEMPTS, FIRST_WAIT_SECONDS, TIMEOUT_SECONDS = 5, 0.25, 60
 _PACKAGES = {
     "s3": "s3fs",
-    "s3a": "s3fs",
     "gs": "gcsfs",
-    "gcs": "gcsfs",
     "http": "aiohttp",
     "https": "aiohttp",
 }
@@ -60,7 +58,7 @@ class Client:
         self.fs = fs
 
     def key(self, url: str) -> str:
-        return str(self.fs._strip_protocol(url.rpartition("::")[2]))
+        return str(self.fs._strip_protocol(re.sub(r"^([\w+.-]+::)+", "", url)))
 
     def info(self, url: str) -> Entry:
         self.fs.invalidate_cache()
@@ -96,8 +94,9 @@ class Client:
                 return request(*arguments)
             except CheckpointError:
                 raise
-            except FileNotFoundError:
-                failure: Exception = MissingFileError(f"{shown(url)} does not exist")
+            except FileNotFoundError as error:
+                whose = "the bucket of " * ("specified bucket" in str(error))
+                failure: Exception = MissingFileError(f"{whose}{shown(url)} does not exist")
             except Exception as error:  # each back end has its own kinds
                 if self.is_passing(error) and attempt < attempts:
                     time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
@@ -235,7 +234,9 @@ class Http(_Asynchronous):
         ranged = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity", **headers}
         options["headers"] = {**options.get("headers", {}), **ranged}
         # A signature holds only for the very text of its query.
-        return await (await self.fs.set_session()).get(yarl.URL(url, encoded="?" in url), **options)
+        stem, mark, query = url.partition("?")
+        exact = yarl.URL(quote(stem, "%/:@!$&'()*+,;=[]") + mark + query, encoded=True)
+        return await (await self.fs.set_session()).get(exact if mark else url, **options)
 
     def info(self, url: str) -> Entry:
         async def first_byte() -> Entry:  # a signed URL allows no HEAD
@@ -297,7 +298,7 @@ def _client(process: int, root: str) -> Client:
 
         return Hub(None)
     try:
-        if root.startswith(("s3:", "s3a:")):
+        if root.startswith("s3:"):
             given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             # We retry, also within a body. botocore's own pool would hold most requests back.
             ours = {"max_pool_connections": 2 * CONNECTIONS, "retries": {"total_max_attempts": 1}}

@@ -13,6 +13,7 @@ from ckpt_fast.storage.remote import RemotePath
 
 # One slash is enough, since pathlib makes that of two. fsspec chains schemes with `::`.
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.-]+)(::[\w:]+)?:/")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs"}  # one place must have one name
 _HUB_REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")
 
 
@@ -31,7 +32,17 @@ def anywhere(path: PathLike) -> Path:
     """A local path, or one at a URL."""
     if isinstance(path, RemotePath):
         return path
-    return RemotePath(str(path)) if urls.is_url(path) else local(path)
+    if not urls.is_url(path):
+        return local(path)
+    scheme, _, rest = str(path).partition("://")
+    if scheme.lower() in ("file", "local"):
+        return local(rest)
+    url = f"{_ALIASES.get(scheme.lower(), scheme.lower())}://{rest}"
+    if not urls.is_http(url) and re.search(r"::[\w+.-]+://|\?[\w.-]+=", rest):
+        raise ArgumentError(
+            f"{urls.shown(url)} is followed by a query or another URL, which is not supported"
+        )
+    return RemotePath(url)
 
 
 def is_taken(path: Path) -> bool:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, unquote
 
-from ckpt_fast.errors import MissingFileError, StorageError
+from ckpt_fast.errors import MissingFileError, StorageError, warn
 from ckpt_fast.storage import urls
 from ckpt_fast.storage.clients import CONNECTIONS, Entry, RefusedError, client_for
 from ckpt_fast.storage.files import Io, SourceFile
@@ -30,6 +30,8 @@ _USUAL = """
     preprocessor_config.json tokenizer.json tokenizer_config.json tokenizer.model special_tokens_map.json
     added_tokens.json vocab.json vocab.txt merges.txt spiece.model spm.model sentencepiece.bpe.model
     tekken.json qwen.tiktoken tiktoken.model chat_template.jinja config_sentence_transformers.json
+    modules.json sentence_bert_config.json router_config.json chat_template.json scheduler_config.json
+    video_preprocessor_config.json hf_quant_config.json quantize_config.json
 """.split()  # noqa: SIM905
 
 
@@ -135,7 +137,12 @@ class RemotePath(_Base):  # type: ignore[valid-type,misc]
                 if found := client.ask(self.url, client.children, self.url):
                     self._known["page", self._stem] = not found.keys().isdisjoint(_USUAL)
                     return found
-            return {name: own for name, own in zip(_USUAL, each(self._probed, _USUAL, self)) if own}
+            found = {
+                name: own for name, own in zip(_USUAL, each(self._probed, _USUAL, self)) if own
+            }
+            if found and self._known.setdefault("guessed", self) is self:
+                warn(f"{self} has no index page, so only the files with usual names are read")
+            return found
 
         return self._once("children", listed, {})
 
@@ -201,7 +208,7 @@ class RemoteFile(SourceFile):
 
     url: str
     version: str
-    _head = b""  # which several readers look at
+    _head = b""  # its first bytes, which are read more than once
 
     @classmethod
     def at(cls, url: str, entry: Entry) -> RemoteFile:
@@ -216,6 +223,12 @@ class RemoteFile(SourceFile):
         if client_for(self.url).pins_versions and self.version:
             return True
         return RemotePath(self.url).entry() == (False, self.size, self.version)
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"url": self.url, "version": self.version}
+
+    def keep_whole(self) -> None:
+        self._head = self.read(0, self.size)
 
     def is_settled(self) -> bool:
         return bool(self.version)
@@ -233,6 +246,8 @@ class RemoteFile(SourceFile):
 
     def fetch(self, start: int, end: int) -> bytes:
         """In one request."""
+        if end <= len(self._head):
+            return self._head[start:end]
         client = client_for(self.url)
         data = client.ask(self.url, client.read, self.url, self.version, start, end, self.size)
         if len(data) != end - start:
