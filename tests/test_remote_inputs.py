@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckpt_fast as cf
-from ckpt_fast.reports.digests import content_hash
+from ckpt_fast.reports.digests import content_hash, hashes
 from ckpt_fast.storage import clients
 from tests.helpers import assert_identical, cli, save, state, tree
 from tests.servers import Traffic, web_server
@@ -80,6 +80,7 @@ def test_every_format(url, tmp_path):
     for name in "a/", "a/model.safetensors.index.json":
         assert_identical(dict(cf.Checkpoint(f"{url}/{name}")), dict(cf.Checkpoint("a")))
     assert_identical(cf.load_state_dict(f"{url}/legacy.pt"), tensors)
+    assert hashes(f"{url}/legacy.pt") == hashes("legacy.pt")
     assert content_hash(f"file://{tmp_path}/a") == content_hash("a")
 
 

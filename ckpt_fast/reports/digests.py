@@ -18,7 +18,9 @@ from ckpt_fast.errors import needs_extra
 from ckpt_fast.formats.safetensors_header import data_start
 from ckpt_fast.formats.state_dicts import catalog_of_tensors
 from ckpt_fast.models.checkpoint import Checkpoint, Source
+from ckpt_fast.storage.clients import CONNECTIONS
 from ckpt_fast.storage.files import Io, SourceFile, kind_of
+from ckpt_fast.storage.remote import RemoteFile
 from ckpt_fast.tensors.catalog import Catalog
 
 # Users store content hashes, so neither of these may ever change.
@@ -26,6 +28,7 @@ _CONTENT_TAG = b"ckpt_fast content 1\n"
 _PIECE = 1 << 20
 
 _TASK_BYTES = 8 << 20
+_REMOTE_BYTES = 48 << 20  # which are fetched as several requests at once
 
 
 def hashes(
@@ -71,11 +74,13 @@ def hashes(
 
 
 def _hash_file(file: SourceFile, digest: Any, start: int, stop: list[bool]) -> str:
-    reader = ByteReader([file])
-    for offset in range(start, file.size, _TASK_BYTES):
+    reader, is_remote = ByteReader([file]), isinstance(file, RemoteFile)
+    step = _REMOTE_BYTES if is_remote else _TASK_BYTES
+    for offset in range(start, file.size, step):
         if stop:
             break
-        digest.update(reader.read(0, offset, min(_TASK_BYTES, file.size - offset)))
+        size = min(step, file.size - offset)
+        digest.update(file.read(offset, size) if is_remote else reader.read(0, offset, size))
     return str(digest.hexdigest())
 
 
@@ -93,7 +98,8 @@ def content_hash(source: Source) -> str:
         )
 
     digest = hashlib.sha256(_CONTENT_TAG)
-    with ThreadPoolExecutor(thread_count()) as pool:
+    waits = any(isinstance(store, RemoteFile) for store in catalog.stores)
+    with ThreadPoolExecutor(CONNECTIONS if waits else thread_count()) as pool:
         for own in _in_memory(catalog) if catalog.is_lazy else [catalog]:
             for part in pool.map(partial(work, ByteReader(own.stores)), _tasks(own)):
                 digest.update(part)
