@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ckpt_fast as cf
-from ckpt_fast.storage import clients
+from ckpt_fast.storage import clients, locations
 from tests.helpers import assert_identical, cli, state, tree
 from tests.servers import Traffic, s3_server
 
@@ -282,3 +282,14 @@ def test_one_place_under_another_name(bucket):
         cf.copy(f"s3a{out[2:]}/model-00001-of-00004.safetensors").save(out, overwrite=True)
     with pytest.raises(ValueError, match="followed by a query"):
         cf.Checkpoint(f"{out}/model-00001-of-00004.safetensors?versionId=1")
+
+
+@EACH_KIND
+def test_a_side_file_that_goes_away_is_not_read_as_empty(bucket):
+    bucket.fs.pipe_file(key := f"{bucket.name}/config.json", b"{}")
+    path = locations.anywhere(f"{bucket.url}/config.json")
+    assert path.is_file()
+    bucket.fs.rm_file(key)
+    bucket.fs.pipe_file(f"{bucket.name}/other", b"x")
+    with pytest.raises(cf.ChangedError):
+        path.read_bytes()

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 
 from ckpt_fast.errors import MissingFileError, StorageError, warn
 from ckpt_fast.storage import urls
-from ckpt_fast.storage.clients import CONNECTIONS, Entry, RefusedError, client_for
+from ckpt_fast.storage.clients import CONNECTIONS, Entry, RefusedError, changed, client_for
 from ckpt_fast.storage.files import Io, SourceFile
 
 Item = TypeVar("Item")
@@ -188,7 +188,9 @@ class RemotePath(_Base):  # type: ignore[valid-type,misc]
 
     def read_bytes(self) -> bytes:
         file = self.file()
-        return self._once("bytes", lambda: file.read(0, file.size), b"")
+        if (data := self._once("bytes", lambda: file.read(0, file.size), None)) is None:
+            raise changed(self.url)
+        return data
 
     def glob(self, pattern: str) -> Iterator[RemotePath]:
         first, _, rest = pattern.partition("/")
