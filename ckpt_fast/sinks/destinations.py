@@ -21,7 +21,7 @@ class OnDisk(NamedTuple):
     work_folder: Path
 
     def is_written(self, size: int) -> bool:
-        return self.path.is_file() and self.path.stat().st_size == size
+        return publish.has_size(self.path, size)
 
     def open(self, header: tuple[bytes, ...], size: int, sender: Sender) -> Writing:
         return Writing(self, header, size)
@@ -55,8 +55,7 @@ class AtUrl(NamedTuple):
     recipe: str
 
     def is_written(self, size: int) -> bool:
-        found = None if self.is_committed_later else self.path.afresh().entry()
-        return found is not None and found.size == size
+        return not self.is_committed_later and publish.has_size(self.path.afresh(), size)
 
     def open(self, header: tuple[bytes, ...], size: int, sender: Sender) -> Uploading:
         return Uploading(self, header, size, sender)

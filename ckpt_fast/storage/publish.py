@@ -78,8 +78,16 @@ def check_vacant(path: Path, is_file: bool, overwrite: bool) -> None:
     if not os.path.lexists(path):
         return
     if path.exists() or not overwrite:
-        is_empty = path.is_dir() and not is_file and set(os.listdir(path)) <= {STAGING}
-        refuse_occupied(path, is_file, path.is_dir(), overwrite or is_empty)
+        may_replace = overwrite or (not is_file and _is_empty_folder(path))
+        refuse_occupied(path, is_file, path.is_dir(), may_replace)
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and set(os.listdir(path)) <= {STAGING}
+
+
+def has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
 
 
 def refuse_occupied(path: Path, is_file: bool, is_folder: bool, may_replace: bool) -> None:
@@ -94,7 +102,7 @@ def refuse_occupied(path: Path, is_file: bool, is_folder: bool, may_replace: boo
 
 def is_replaced_link(path: Path) -> bool:
     """A link to another model is replaced. One to an empty directory only says where to write."""
-    return path.is_symlink() and not (path.is_dir() and set(os.listdir(path)) <= {STAGING})
+    return path.is_symlink() and not _is_empty_folder(path)
 
 
 def check_space(needs: Iterable[tuple[Path, int]]) -> None:
@@ -397,7 +405,7 @@ class Stage:
         self.new.mkdir(exist_ok=True)
 
     def is_whole(self, name: str, size: int) -> bool:
-        return (path := self.new / name).is_file() and path.stat().st_size == size
+        return has_size(self.new / name, size)
 
     def add(self, name: str, content: bytes | Path) -> None:
         """Stage a small file, from its bytes or as a copy."""

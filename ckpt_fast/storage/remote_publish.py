@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from ckpt_fast.errors import CheckpointError, OutputExistsError, StorageError, warn
 from ckpt_fast.storage import locations, uploads
 from ckpt_fast.storage.files import encode_json, read_json_object
-from ckpt_fast.storage.publish import RESUME_VERSION, STAGING, refuse_occupied
+from ckpt_fast.storage.publish import RESUME_VERSION, STAGING, has_size, refuse_occupied
 from ckpt_fast.storage.remote import RemotePath, each
 from ckpt_fast.storage.uploads import Sent
 
@@ -100,9 +100,9 @@ def finish_swap(directory: RemotePath) -> None:
     old, new = (_names_in(journal, side, directory) for side in ("old", "new"))
     for names in [[name] for name in old[:1]] + [old[1:]]:  # it no longer loads without the first
         each(lambda name: uploads.remove(directory / name), names, directory)
+    staged = directory / STAGING / "new"
     for names in _in_order(new):
-        staged = directory / STAGING / "new"
-        each(lambda name, at=staged: uploads.copy(at / name, directory / name), names, directory)  # type: ignore[misc]
+        each(lambda name: uploads.copy(staged / name, directory / name), names, directory)
     # It stays unreadable until all is tidy, or a rerun in place would blend the result again.
     uploads.put(directory / STAGING / "swap.json", encode_json({"new": []}))
     _clear(directory)
@@ -150,8 +150,7 @@ class RemoteStage:
 
     def is_whole(self, name: str, size: int) -> bool:
         path = self.new / name
-        found = self._inherited and path.name in path.parent.children() and path.entry()
-        return bool(found and found.size == size)
+        return self._inherited and path.name in path.parent.children() and has_size(path, size)
 
     def add(self, name: str, content: bytes | Path) -> None:
         self._small[name] = content
